@@ -1,0 +1,101 @@
+"""The one epilogue: what becomes of a tile of a product before it is stored."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tp_triton.kernels.activation import activate
+from tp_triton.kernels.tile import read, read_vector, write, write_sums
+
+
+class Epilogue(NamedTuple):
+    """Forward, `out = activation(product + bias) * (up_product + up_bias) + residual`; each part is optional.
+
+    Backward, the product is the gradient of that activated value, and `out` becomes the gradient of `pre`.
+    `pre`, `up`, `d_up` and `hidden` are contiguous, of the output's shape.
+    """
+
+    activation: str | None = None
+    bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    residual: Tensor | None = None  # may be the output itself
+    pre: Tensor | None = None  # the activation's argument: written forward, read backward
+    up: Tensor | None = None  # what the activation is multiplied by: likewise
+    backward: bool = False
+    d_up: Tensor | None = None
+    hidden: Tensor | None = None  # backward: the forward's output, computed again
+    bias_grads: Tensor | None = None  # backward: fp32 `[1 or 2, n]`, the column sums of `out` and of `d_up`
+
+    @property
+    def name(self) -> str:
+        """Its name in tuning tables. Biases are left out: they cost too little to change the best tiles."""
+        if self.backward:
+            return f"d{self.activation}" + "+gated" * (self.up is not None)
+        return (self.activation or "none") + "+save" * (self.pre is not None) + "+add" * (self.residual is not None)
+
+
+@triton.jit
+def _beside(acc: tl.tensor, tile: tl.tensor) -> Any:
+    """`tile` in fp32, tied to the accumulator's register layout by a select that LLVM later folds away.
+
+    Left free, Triton computes the activation twice: in that layout for the slope, and in the load's for `hidden`.
+    """
+    return tl.where(tl.program_id(0) >= 0, tile.to(tl.float32), acc)
+
+
+@triton.jit
+def apply_epilogue(
+    acc: tl.tensor,
+    up_acc: tl.tensor,  # None unless gated
+    shape: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    out: tl.tuple,
+    residual: tl.tuple,
+    biases: tl.tuple,
+    stripes: tl.tuple,
+    sums: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    DTYPE: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = acc.shape[0]
+    COLUMNS: tl.constexpr = acc.shape[1]
+    n = shape[1]
+    # `stripes` is (pre, up, d_up, hidden) and `biases` is (bias, stride, up_bias, stride).
+    if BACKWARD:
+        pre = _beside(acc, read((stripes[0], n, 1), shape, row, column, ROWS, COLUMNS, TMA))
+        hidden, slope = activate(pre, ACTIVATION, DTYPE)
+        if stripes[1] is not None:
+            up = _beside(acc, read((stripes[1], n, 1), shape, row, column, ROWS, COLUMNS, TMA))
+            d_up = acc * hidden
+            write((stripes[2], n, 1), shape, row, column, d_up, TMA)
+            if sums is not None:
+                write_sums(sums, tl.cdiv(shape[0], ROWS) + row // ROWS, n, column, d_up)
+            acc *= up
+            hidden *= up
+        if stripes[3] is not None:
+            write((stripes[3], n, 1), shape, row, column, hidden, TMA)
+        # ReLU selects, as torch does, so that an infinite gradient behind a dead unit stays out.
+        acc = tl.where(slope > 0.0, acc, 0.0) if ACTIVATION == "relu" else acc * slope
+        if sums is not None:
+            write_sums(sums, row // ROWS, n, column, acc)
+    else:
+        if biases[0] is not None:
+            acc += read_vector(biases[0], biases[1], n, column, COLUMNS)
+        if stripes[0] is not None:
+            write((stripes[0], n, 1), shape, row, column, acc, TMA)
+        if ACTIVATION is not None:
+            acc, _ = activate(acc, ACTIVATION, DTYPE)
+        if up_acc is not None:
+            if biases[2] is not None:
+                up_acc += read_vector(biases[2], biases[3], n, column, COLUMNS)
+            if stripes[1] is not None:
+                write((stripes[1], n, 1), shape, row, column, up_acc, TMA)
+            acc *= up_acc
+        if residual[0] is not None:
+            acc += read(residual, shape, row, column, ROWS, COLUMNS, TMA).to(tl.float32)
+    write(out, shape, row, column, acc, TMA)
