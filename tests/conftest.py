@@ -1,0 +1,54 @@
+"""A test that takes `mesh` runs on each rank of a real process group: two ranks, unless marked `ranks(1, 3)`.
+
+Without a GPU the kernels run under Triton's interpreter. A test marked `twin` uses their PyTorch twins instead.
+"""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
+os.environ["TP_TRITON_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name  # never the user's tables
+torch.set_num_threads(1)
+
+from tests import ranks  # noqa: E402
+from tp_triton import tables  # noqa: E402
+
+
+def pytest_generate_tests(metafunc):
+    if "mesh" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("ranks")
+        metafunc.parametrize("mesh", marker.args if marker else [2], ids=lambda count: f"{count}ranks")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    twin = pyfuncitem.get_closest_marker("twin") is not None
+    if "mesh" in arguments:
+        ranks.pool.run(pyfuncitem.module.__name__, pyfuncitem.originalname, arguments, twin)
+    else:
+        with ranks.kernels(twin):
+            pyfuncitem.obj(**arguments)
+    return True
+
+
+def pytest_sessionfinish():
+    ranks.pool.stop()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty folder as the user's cache."""
+    monkeypatch.setenv("TP_TRITON_CACHE", str(tmp_path))
+    tables.loaded.cache_clear()
+    yield tmp_path
+    tables.loaded.cache_clear()

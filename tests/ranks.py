@@ -1,0 +1,97 @@
+"""Four worker processes that outlive a test. After a failure they are replaced, since some may be in a collective."""
+
+import importlib
+import multiprocessing
+import tempfile
+import traceback
+from contextlib import nullcontext
+from datetime import timedelta
+from multiprocessing.connection import wait
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton import backend
+
+WORLD = 4
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_PATIENCE = 400  # seconds
+
+
+def kernels(twin):
+    return mock.patch.object(backend, "ON_CPU", backend.TWIN) if twin else nullcontext()
+
+
+def _serve(rank, folder, pipe):
+    torch.set_num_threads(1)
+    gpus = torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(rank % gpus)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if gpus >= WORLD else "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=WORLD,
+        timeout=timedelta(seconds=_PATIENCE),
+    )
+    groups = {count: dist.new_group(list(range(count))) for count in range(1, WORLD + 1)}
+    meshes = {n: DeviceMesh.from_group(g, DEVICE, mesh_dim_names=("tp",)) for n, g in groups.items() if rank < n}
+    while True:
+        try:
+            module, name, arguments, twin = pipe.recv()
+        except EOFError:
+            return
+        try:
+            torch.manual_seed(0)
+            with kernels(twin):
+                getattr(importlib.import_module(module), name)(**arguments | {"mesh": meshes[arguments["mesh"]]})
+            pipe.send(None)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+
+
+class Pool:
+    def __init__(self):
+        self.workers, self.pipes = [], []
+
+    def start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tp_triton", "torch._dynamo", "pytest"])
+        self.folder = tempfile.TemporaryDirectory()
+        for rank in range(WORLD):
+            ours, theirs = context.Pipe()
+            self.workers.append(context.Process(target=_serve, args=(rank, self.folder.name, theirs)))
+            self.workers[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+    def stop(self):
+        for worker in self.workers:
+            worker.kill()
+            worker.join()
+        self.workers, self.pipes = [], []
+
+    def run(self, module, name, arguments, twin):
+        if not self.workers:
+            self.start()
+        busy = self.pipes[: arguments["mesh"]]
+        for pipe in busy:
+            pipe.send((module, name, arguments, twin))
+        try:
+            while busy:
+                ready = wait(busy, _PATIENCE)
+                if not ready:
+                    pytest.fail(f"ranks {[self.pipes.index(pipe) for pipe in busy]} hang", pytrace=False)
+                for pipe in ready:
+                    if failure := pipe.recv():
+                        pytest.fail(f"rank {self.pipes.index(pipe)}:\n{failure}", pytrace=False)
+                    busy.remove(pipe)
+        finally:
+            if busy:
+                self.stop()
+
+
+pool = Pool()

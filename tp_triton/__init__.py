@@ -1,0 +1,30 @@
+"""Tensor-parallel transformer layers for PyTorch. The names below are the whole public interface."""
+
+from tp_triton.checkpoint import full_state_dict
+from tp_triton.nn.attention import ParallelAttention
+from tp_triton.nn.block import ParallelBlock
+from tp_triton.nn.dropout import Dropout
+from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
+from tp_triton.nn.mlp import ParallelGatedMLP, ParallelMLP
+from tp_triton.nn.sequence import gather_sequence, split_sequence
+from tp_triton.nn.vocabulary import VocabParallelEmbedding, vocab_parallel_cross_entropy
+from tp_triton.ops.column import linear
+from tp_triton.trace import explain
+
+__version__ = "0.1.0"
+__all__ = [
+    "ColumnParallelLinear",
+    "Dropout",
+    "ParallelAttention",
+    "ParallelBlock",
+    "ParallelGatedMLP",
+    "ParallelMLP",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "explain",
+    "full_state_dict",
+    "gather_sequence",
+    "linear",
+    "split_sequence",
+    "vocab_parallel_cross_entropy",
+]

@@ -1,0 +1,109 @@
+"""The pre-norm transformer block."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton.nn.attention import ParallelAttention
+from tp_triton.nn.base import Device, ParallelModule, ShardedLayer, check_sizes
+from tp_triton.nn.heads import HeadsOut
+from tp_triton.nn.mlp import ParallelGatedMLP, ParallelMLP
+from tp_triton.ops.block import block
+from tp_triton.ops.checks import check_activation
+from tp_triton.ops.norm import norm
+from tp_triton.sharding import Split
+
+
+class Norm(ShardedLayer):
+    """LayerNorm if `centre`, and otherwise RMSNorm. Every rank holds it whole."""
+
+    def __init__(
+        self, size: int, centre: bool, eps: float, bias: bool, device: Device, dtype: torch.dtype | None, **shared: Any
+    ) -> None:
+        super().__init__(**shared)
+        self.size, self.centre, self.eps, self.biased = size, centre, eps, bias and centre
+        self._create({"weight": Split((size,)), "bias": Split((size,))}, device, dtype)
+
+    def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:
+        return nn.LayerNorm(self.size, bias=self.biased, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self._operands()
+        return norm(x, weight, bias, self._options(eps=self.eps, centre=self.centre))
+
+    def extra_repr(self) -> str:
+        return f"{self.size}, {'layer' if self.centre else 'rms'}, eps={self.eps}"
+
+
+class ParallelBlock(ParallelModule):
+    """`h = x + attn(norm1(x))`, then `h + mlp(norm2(h))`. All that follows the attention core is one pipeline.
+
+    `activation` and `bias` default to those of the parts: a gated MLP has SiLU and no biases.
+    If a part has a hook, or has been wrapped or replaced, the parts are called one by one instead.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        intermediate_size: int | None = None,
+        *,
+        norm: str = "layer",
+        gated: bool = False,
+        norm_eps: float = 1e-5,
+        activation: str | None = None,
+        bias: bool | None = None,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        causal: bool = True,
+        dropout: float = 0.0,
+        rope_theta: float | None = None,
+        mesh: DeviceMesh | None = None,
+        chunks: int | None = None,
+        sequence_parallel: bool = False,
+        reduce_dtype: torch.dtype | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_sizes(hidden_size=hidden_size)
+        intermediate_size = 4 * hidden_size if intermediate_size is None else intermediate_size
+        check_sizes(intermediate_size=intermediate_size)
+        check_activation(activation, optional=True)
+        if norm not in ("layer", "rms"):
+            raise ValueError(f"norm must be 'layer' or 'rms', not {norm!r}")
+        if not norm_eps >= 0:
+            raise ValueError(f"norm_eps must not be negative, as {norm_eps!r} is")
+        super().__init__(mesh, chunks, sequence_parallel, reduce_dtype)
+        shared: dict[str, Any] = dict(device=device, dtype=dtype, **self._settings())
+        biases: dict[str, Any] = {} if bias is None else {"bias": bias}
+        attn = ParallelAttention(
+            hidden_size, num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim,
+            causal=causal, dropout=dropout, rope_theta=rope_theta, **biases, **shared,
+        )  # fmt: skip
+        self.norm1 = Norm(hidden_size, norm == "layer", norm_eps, bias is not False, **shared)
+        self.attn = attn
+        self.norm2 = Norm(hidden_size, norm == "layer", norm_eps, bias is not False, **shared)
+        mlp, default = (ParallelGatedMLP, "silu") if gated else (ParallelMLP, "gelu")
+        self.mlp = mlp(hidden_size, intermediate_size, activation=activation or default, **biases, **shared)
+
+    def _fused(self) -> bool:
+        return (
+            self._can_fuse(self.attn, ParallelAttention)
+            and self._can_fuse(self.attn.o_proj, HeadsOut)
+            and self._can_fuse(self.norm2, Norm)
+            and (self._can_fuse(self.mlp, ParallelMLP) or self._can_fuse(self.mlp, ParallelGatedMLP))
+            and self.mlp._fused()
+        )
+
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        if not self._fused():
+            x = x + self.attn(self.norm1(x), attention_mask)
+            return x + self.mlp(self.norm2(x))
+        o_proj, norm2, mlp = self.attn.o_proj, self.norm2, self.mlp
+        options = self._options(
+            widths=(o_proj._width(), mlp._width()), activation=mlp.activation, eps=norm2.eps, centre=norm2.centre
+        )
+        parameters = [*o_proj._operands(), *mlp._weights()]
+        return block(x, norm2._operands(), self.attn._attend(self.norm1(x), attention_mask), parameters, options)

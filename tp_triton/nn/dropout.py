@@ -1,0 +1,28 @@
+"""Dropout for the activations between parallel layers."""
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton.nn.base import ParallelModule, check_probability
+from tp_triton.ops.dropout import dropout
+
+
+class Dropout(ParallelModule):
+    """The same mask on every rank, however they were seeded.
+
+    With `sharded`, for a stripe or a slice of the sequence, each rank has a mask of its own.
+    """
+
+    def __init__(self, p: float = 0.5, *, mesh: DeviceMesh | None = None, sharded: bool = False) -> None:
+        check_probability(p)
+        super().__init__(mesh)
+        self.p, self.sharded = p, sharded
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.group and self.training and self.p:
+            return dropout(x, self.p, self.group, self.rank, self.sharded)
+        return F.dropout(x, self.p, self.training)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, sharded={self.sharded}"

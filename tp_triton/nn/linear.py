@@ -1,0 +1,133 @@
+"""The two halves of a tensor-parallel pair of linear layers."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tp_triton.kernels.config import cdiv
+from tp_triton.nn.base import Device, ShardedLayer, check_sizes
+from tp_triton.ops import pairs
+from tp_triton.ops.checks import check_activation
+from tp_triton.ops.column import SHARD, column
+from tp_triton.ops.row import row
+from tp_triton.sharding import Split
+
+
+def check_dense(name: str, linear: Any) -> None:
+    if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
+        raise TypeError(f"{name} must be a plain nn.Linear, not {type(linear).__name__}")
+    if isinstance(linear.weight, DTensor):
+        raise TypeError(f"{name} is already distributed: its weight is a DTensor")
+
+
+class _ParallelLinear(ShardedLayer, nn.Linear):
+    """`in_features` and `out_features` are the dense layer's."""
+
+    def _create_linear(self, features: tuple[int, int], bias: bool, device: Device, dtype: torch.dtype | None) -> None:
+        self.in_features, self.out_features = map(int, features)
+        self.register_parameter("weight", None)
+        self.register_parameter("bias", nn.Parameter() if bias else None)  # for now, only to say whether there is one
+        self._create(self._splits(), device, dtype)
+
+    def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:
+        return nn.Linear(self.in_features, self.out_features, self.bias is not None, device, dtype)
+
+    def _splits(self) -> dict[str, Split]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_dense(cls, linear: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
+        """This rank's slice of `linear`, copied. `linear` must be the same on every rank."""
+        check_dense("the dense layer", linear)
+        build: Any = cls
+        layer = build(linear.in_features, linear.out_features, device="meta", mesh=mesh, **options)
+        layer._adopt(linear)
+        return layer.train(linear.training)
+
+    def extra_repr(self) -> str:
+        return f"{nn.Linear.extra_repr(self)}, {super().extra_repr()}"
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """`activation(x Wᵀ + b)`, with the outputs split over the ranks. Returns this rank's, unless `gather_output`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        mesh: DeviceMesh | None = None,
+        activation: str | None = None,
+        gather_output: bool = False,
+        sequence_parallel: bool = False,
+        chunks: int | None = None,
+        reduce_dtype: torch.dtype | None = None,
+    ) -> None:
+        check_sizes(in_features=in_features, out_features=out_features)
+        check_activation(activation, optional=True)
+        super().__init__(mesh, chunks, sequence_parallel, reduce_dtype)
+        self.activation, self.gather_output = activation, gather_output
+        self._create_linear((in_features, out_features), bias, device, dtype)
+
+    def _splits(self) -> dict[str, Split]:
+        return {"weight": Split((self.out_features, self.in_features), 0), "bias": Split((self.out_features,), 0)}
+
+    def _width(self) -> int:
+        """Of the widest rank's stripe."""
+        return cdiv(self.out_features, self.ranks)
+
+    def _window(self) -> tuple[int, int]:
+        return SHARD
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_activation(self.activation, optional=True)
+        (stripe,) = project(input, [self])
+        return pairs.gather(stripe, self.group, -1, self.out_features) if self.gather_output else stripe
+
+
+def project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[Tensor]:
+    """Each layer's stripe of `x`, with one collective between them all. The first layer's settings count."""
+    options = layers[0]._options(
+        widths=(sum([layer._width() for layer in layers]),),
+        activation=layers[0].activation,
+        windows=[edge for layer in layers for edge in layer._window()],
+    )
+    return column(x, [tensor for layer in layers for tensor in layer._operands()], options)
+
+
+class RowParallelLinear(_ParallelLinear):
+    """`x Wᵀ + b`, with the inputs split over the ranks. Takes this rank's stripe of `x`, and returns the whole sum."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        mesh: DeviceMesh | None = None,
+        chunks: int | None = None,
+        sequence_parallel: bool = False,
+        reduce_dtype: torch.dtype | None = None,
+    ) -> None:
+        check_sizes(in_features=in_features, out_features=out_features)
+        super().__init__(mesh, chunks, sequence_parallel, reduce_dtype)
+        self._create_linear((in_features, out_features), bias, device, dtype)
+
+    def _splits(self) -> dict[str, Split]:
+        return {"weight": Split((self.out_features, self.in_features), 1), "bias": Split((self.out_features,))}
+
+    def _width(self) -> int:
+        return cdiv(self.in_features, self.ranks)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self._operands()
+        return row(input, weight, bias, self._options(widths=(self._width(),)))

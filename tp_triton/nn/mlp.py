@@ -1,0 +1,161 @@
+"""The plain and the gated MLP."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton.nn.base import Device, ParallelModule, check_sizes
+from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear, check_dense
+from tp_triton.ops.checks import check_activation
+from tp_triton.ops.mlp import Weights, mlp
+from tp_triton.twin import activate
+
+
+class FusedMLP(ParallelModule):
+    """Column layers, an activation and a row layer, run as one op.
+
+    If a layer has a hook, or has been wrapped or replaced, the layers are called one by one instead.
+    """
+
+    names: tuple[str, ...]  # of the layers: the activated one, the one that it gates if any, and the row layer
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: str,
+        bias: bool,
+        device: Device,
+        dtype: torch.dtype | None,
+        **shared: Any,
+    ) -> None:
+        check_sizes(hidden_size=hidden_size, intermediate_size=intermediate_size)
+        check_activation(activation)
+        super().__init__(**shared)
+        self.hidden_size, self.intermediate_size, self.activation = hidden_size, intermediate_size, activation
+        for name in self.names[:-1]:
+            self.add_module(name, ColumnParallelLinear(hidden_size, intermediate_size, bias, device, dtype, **shared))
+        self.add_module(
+            self.names[-1], RowParallelLinear(intermediate_size, hidden_size, bias, device, dtype, **shared)
+        )
+
+    @classmethod
+    def _from_dense(cls, dense: tuple[nn.Linear, ...], mesh: DeviceMesh | None, options: dict[str, Any]) -> Self:
+        for name, linear in zip(cls.names, dense):
+            check_dense(name, linear)
+        inner, hidden = dense[0].weight.shape
+        if (shapes := [tuple(d.weight.shape) for d in dense]) != [(inner, hidden)] * len(dense[1:]) + [(hidden, inner)]:
+            raise ValueError(f"weights of shapes {dict(zip(cls.names, shapes))} do not make an MLP")
+        module = cls(hidden, inner, device="meta", mesh=mesh, **options)
+        for layer, linear in zip(module._layers(), dense):
+            layer._adopt(linear)
+        return module.train(dense[0].training)
+
+    def _layers(self) -> list[Any]:
+        return [getattr(self, name) for name in self.names]
+
+    def _fused(self) -> bool:
+        *columns, row = self._layers()
+        return self._can_fuse(row, RowParallelLinear) and all(
+            self._can_fuse(layer, ColumnParallelLinear) and layer.activation is None and not layer.gather_output
+            for layer in columns
+        )
+
+    def _weights(self) -> Weights:
+        first, *up, row = self._layers()
+        return Weights(*first._operands(), *(up[0]._operands() if up else (None, None)), *row._operands())
+
+    def _width(self) -> int:
+        return getattr(self, self.names[-1])._width()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._fused():
+            return mlp(x, self._weights(), self._options(widths=(self._width(),), activation=self.activation))
+        check_activation(self.activation)
+        first, *up, row = self._layers()
+        hidden = activate(first(x), self.activation)
+        return row(hidden * up[0](x) if up else hidden)
+
+    def reset_parameters(self) -> None:
+        for layer in self._layers():
+            layer.reset_parameters()
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}, {super().extra_repr()}"
+
+
+class ParallelMLP(FusedMLP):
+    """`fc2(activation(fc1(x)))`, with the intermediate features split over the ranks."""
+
+    names = ("fc1", "fc2")
+    fc1: ColumnParallelLinear
+    fc2: RowParallelLinear
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int | None = None,
+        *,
+        activation: str = "gelu",
+        bias: bool = True,
+        mesh: DeviceMesh | None = None,
+        chunks: int | None = None,
+        sequence_parallel: bool = False,
+        reduce_dtype: torch.dtype | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_sizes(hidden_size=hidden_size)
+        super().__init__(
+            hidden_size, 4 * hidden_size if intermediate_size is None else intermediate_size,
+            activation=activation, bias=bias, device=device, dtype=dtype,
+            mesh=mesh, chunks=chunks, sequence_parallel=sequence_parallel, reduce_dtype=reduce_dtype,
+        )  # fmt: skip
+
+    @classmethod
+    def from_dense(cls, fc1: nn.Linear, fc2: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
+        """This rank's slices, copied. The layers must be the same on every rank."""
+        return cls._from_dense((fc1, fc2), mesh, options)
+
+
+class ParallelGatedMLP(FusedMLP):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`: SwiGLU with "silu", and GeGLU with a GELU."""
+
+    names = ("gate_proj", "up_proj", "down_proj")
+    gate_proj: ColumnParallelLinear
+    up_proj: ColumnParallelLinear
+    down_proj: RowParallelLinear
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: str = "silu",
+        bias: bool = False,
+        mesh: DeviceMesh | None = None,
+        chunks: int | None = None,
+        sequence_parallel: bool = False,
+        reduce_dtype: torch.dtype | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            hidden_size, intermediate_size, activation=activation, bias=bias, device=device, dtype=dtype,
+            mesh=mesh, chunks=chunks, sequence_parallel=sequence_parallel, reduce_dtype=reduce_dtype,
+        )  # fmt: skip
+
+    @classmethod
+    def from_dense(
+        cls,
+        gate_proj: nn.Linear,
+        up_proj: nn.Linear,
+        down_proj: nn.Linear,
+        mesh: DeviceMesh | None = None,
+        **options: Any,
+    ) -> Self:
+        """This rank's slices, copied. The layers must be the same on every rank."""
+        return cls._from_dense((gate_proj, up_proj, down_proj), mesh, options)

@@ -1,0 +1,29 @@
+"""Into and out of sequence parallelism, where each rank holds a contiguous slice of dim -2, in rank order."""
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton.nn.base import locate
+from tp_triton.ops import pairs
+from tp_triton.ops.checks import check_sequence, check_tensor
+
+
+def split_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
+    """This rank's slice of a replicated `x`. Backward gathers the gradient."""
+    group, ranks, _ = locate(mesh)
+    _check(x)
+    check_sequence(x.shape[-2], ranks)
+    return pairs.split(x, group, -2)
+
+
+def gather_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
+    """The whole sequence, for work that every rank then does alike. Backward keeps a slice of the gradient."""
+    group, ranks, _ = locate(mesh)
+    _check(x)
+    return pairs.gather(x, group, -2, x.shape[-2] * ranks)
+
+
+def _check(x: Tensor) -> None:
+    check_tensor("the input", x)
+    if x.dim() < 2:
+        raise ValueError(f"a sequence is [..., sequence, features], not shape {list(x.shape)}")

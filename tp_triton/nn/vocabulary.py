@@ -1,0 +1,105 @@
+"""An embedding and a loss, split by vocabulary. The head between them is a `ColumnParallelLinear`."""
+
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton.nn.base import Device, ShardedLayer, check_sizes, locate
+from tp_triton.ops import pairs
+from tp_triton.ops.checks import check_device, check_dtype, check_ids, check_sequence, check_tensor
+from tp_triton.ops.cross_entropy import cross_entropy
+from tp_triton.ops.options import Options
+from tp_triton.sharding import Split, span
+
+
+class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
+    """Takes the same ids on every rank. To tie a head to it, set `head.weight = embedding.weight`."""
+
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        mesh: DeviceMesh | None = None,
+        sequence_parallel: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx={padding_idx} is outside the vocabulary of {num_embeddings}")
+        super().__init__(mesh, sequence_parallel=sequence_parallel)
+        self.num_embeddings, self.embedding_dim = int(num_embeddings), int(embedding_dim)
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.first_id = span(num_embeddings, self.ranks, self.rank).start
+        self._create({"weight": Split((self.num_embeddings, self.embedding_dim), 0)}, device, dtype)
+
+    def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:
+        return nn.Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, device=device, dtype=dtype)
+
+    @classmethod
+    def from_dense(cls, embedding: nn.Embedding, mesh: DeviceMesh | None = None, **options: Any) -> Self:
+        """This rank's slice of `embedding`, copied. `embedding` must be the same on every rank."""
+        if type(embedding).forward is not nn.Embedding.forward:
+            raise TypeError(f"the dense layer must be a plain nn.Embedding, not {type(embedding).__name__}")
+        for option in ("max_norm", "scale_grad_by_freq", "sparse"):
+            if getattr(embedding, option):
+                raise ValueError(f"an embedding with {option}={getattr(embedding, option)} cannot be sharded")
+        size, width = embedding.weight.shape
+        layer = cls(size, width, embedding.padding_idx, mesh=mesh, device="meta", **options)
+        layer._adopt(embedding)
+        return layer.train(embedding.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self._local("weight")
+        _check_integers("the ids", input, weight)
+        scattered = self.sequence_parallel and self.ranks > 1
+        if scattered:
+            check_sequence(input.shape[-1] if input.dim() else 1, self.ranks)
+        check_ids(input, (input >= 0) & (input < self.num_embeddings), "token id", self.num_embeddings)
+        rows, held = input - self.first_id, weight.shape[0]
+        mine = (rows >= 0) & (rows < held)
+        padding = -1 if self.padding_idx is None else self.padding_idx - self.first_id
+        table = weight if held else F.pad(weight, (0, 0, 0, 1))  # an empty shard stays in the graph
+        found = F.embedding(torch.where(mine, rows, 0), table, padding if 0 <= padding < held else None)
+        partial = torch.where(mine[..., None], found, 0)
+        return pairs.scatter_partials(partial, self.group) if scattered else pairs.sum_partials(partial, self.group)
+
+    def extra_repr(self) -> str:
+        return f"{nn.Embedding.extra_repr(self)}, {super().extra_repr()}"
+
+
+def vocab_parallel_cross_entropy(
+    logits: Tensor, target: Tensor, mesh: DeviceMesh | None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """`F.cross_entropy` of this rank's `logits [..., classes]` and the same `target [...]` on every rank.
+
+    `mesh` has no default: without one, each rank would take its own classes for the whole vocabulary.
+    """
+    group, ranks, _ = locate(mesh)
+    check_tensor("the logits", logits)
+    check_dtype(logits)
+    _check_integers("the target", target, logits)
+    if logits.dim() == 0 or logits.shape[:-1] != target.shape:
+        raise ValueError(f"logits of shape {list(logits.shape)} do not go with a target of shape {list(target.shape)}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    flat = target.flatten().long()
+    counted = flat != ignore_index
+    losses = cross_entropy(logits.reshape(flat.shape[0], logits.shape[-1]), flat, counted, Options(group, ranks))
+    if reduction == "none":
+        return losses.view(target.shape)
+    return losses.sum() / counted.sum() if reduction == "mean" else losses.sum()
+
+
+def _check_integers(name: str, ids: Tensor, beside: Tensor) -> None:
+    check_tensor(name, ids)
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} must be int64 or int32, not {ids.dtype}")
+    check_device(ids, beside, "what it indexes")

@@ -1,0 +1,75 @@
+"""Dropout among ranks that may have been seeded alike or apart.
+
+Each call draws a seed from PyTorch's default generator, which activation checkpointing rewinds. A replicated tensor
+uses the first rank's seed, and a sharded one mixes its rank into its own.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tp_triton.backend import backend_for
+from tp_triton.collectives import link_named
+from tp_triton.ops.checks import check_dtype, check_tensor
+from tp_triton.ops.library import refuse_second_order, refuse_transforms, register
+
+_RANK_STRIDE = 0x9E3779B97F4A7  # differs in the low 32 bits too, which are all that the CPU's generator reads
+
+
+def draw_seed(device: torch.device | str, rank: int) -> Tensor:
+    return torch.randint(2**62, (1,), device=device) + rank * _RANK_STRIDE
+
+
+def _run(x: Tensor, seed: Tensor, p: float, group: str) -> tuple[Tensor, Tensor]:
+    """With a group, the first rank's seed counts. Returns the seed that it used, for backward."""
+    out, seed = x.new_empty(x.shape), seed.clone()
+    if group:
+        link_named(group).run("broadcast", seed)
+    backend_for(x.device).dropout(x.contiguous(), out, seed, p, 1 / (1 - p) if p < 1 else 0.0)
+    return out, seed
+
+
+_op = register(
+    "dropout",
+    "(Tensor x, Tensor seed, float p, str group) -> (Tensor, Tensor)",
+    _run,
+    lambda x, seed, p, group: (x.new_empty(x.shape), torch.empty_like(seed)),
+)
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, seed: Tensor, p: float, group: str) -> Tensor:
+        out, seed = _op(x, seed, p, group)
+        ctx.p = p
+        ctx.save_for_backward(seed)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        return _op(grad, ctx.saved_tensors[0], ctx.p, "")[0], None, None, None
+
+
+def dropout(x: Tensor, p: float, group: str, rank: int, sharded: bool) -> Tensor:
+    check_tensor("the input", x)
+    check_dtype(x)
+    refuse_transforms()
+    return _Dropout.apply(x, draw_seed(x.device, rank if sharded else 0), p, "" if sharded else group)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: Tensor) -> Iterator[None]:
+    """Inside, PyTorch's own dropout follows `seed`, a CPU tensor. Afterwards the generator is as it was."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError("attention dropout on sharded heads cannot be captured in a CUDA graph")
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(int(seed))
+    try:
+        yield
+    finally:
+        generator.set_state(state)

@@ -1,0 +1,116 @@
+"""What the cost model knows of a machine: the card's rates and the link's curve."""
+
+import json
+from bisect import bisect_left
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+from tp_triton.kernels.config import Card
+
+Curve = tuple[tuple[int, float], ...]  # (bytes, microseconds), by rising size
+
+# 8 x H100 on NVLink, bf16, 1 to 512 MiB, measured by the authors of TokenWeave (microsoft/tokenweave, figure 5).
+_NVLINK_ALL_REDUCE = (36, 56, 67, 94, 137, 219, 348, 646, 1231, 2405)
+_NVLINK_REDUCE_SCATTER = (29, 36, 56, 64, 91, 126, 208, 392, 735, 1420)
+
+# Nominal gigabytes a second as vendors quote them, and the assumed latency of a collective in microseconds.
+LINKS = {"nvlink": (900.0, 20.0), "pcie": (32.0, 30.0), "infiniband": (50.0, 50.0)}
+
+# Assumed 16-bit TFLOP/s an SM, and memory gigabytes a second, by compute capability.
+_CARD_RATES = {80: (2.4, 1700.0), 90: (5.3, 3000.0), 100: (9.5, 7000.0)}
+_OTHER_CARD_RATES = (1.3, 800.0)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The defaults describe an H100."""
+
+    source: str  # where the figures come from, in words
+    all_reduce: Curve
+    scatter: Curve  # a reduce-scatter or an all-gather, by the size of the whole tensor
+    sms: int = 132
+    link_sms: int = 16  # what NCCL holds while it runs
+    tflops: float = 700.0  # of 16-bit GEMMs on all SMs
+    memory_gbps: float = 3000.0
+    launch_us: float = 45.0  # host time to launch a GEMM
+    collective_launch_us: float = 70.0
+    confirmed: tuple[tuple[str, tuple[int, ...]], ...] = ()  # measured chunk sizes, by `schedule.key`
+
+    def __post_init__(self) -> None:
+        for curve in (self.all_reduce, self.scatter):
+            sizes = [size for size, _ in curve]
+            if len(curve) < 2 or sizes != sorted(set(sizes)) or not all(0 < v < inf for point in curve for v in point):
+                raise ValueError(f"a link's curve needs two or more positive points by rising size, not {curve}")
+        if not (type(self.sms) is type(self.link_sms) is int and 0 <= self.link_sms < self.sms):
+            raise ValueError(f"the link cannot hold {self.link_sms!r} of {self.sms!r} SMs")
+        for name in ("tflops", "memory_gbps", "launch_us", "collective_launch_us"):
+            if not 0 < getattr(self, name) < inf:
+                raise ValueError(f"{name} must be positive, not {getattr(self, name)!r}")
+        if not all(sizes and all(type(size) is int and size > 0 for size in sizes) for _, sizes in self.confirmed):
+            raise ValueError(f"confirmed chunk sizes must be positive integers, not {self.confirmed}")
+
+    def link_us(self, kind: str, nbytes: int) -> float:
+        """Straight lines between the curve's points; flat below the first, and at the last one's rate above it."""
+        curve = self.all_reduce if kind == "all_reduce" else self.scatter
+        if nbytes <= curve[0][0]:
+            return curve[0][1]
+        if nbytes >= curve[-1][0]:
+            return curve[-1][1] * nbytes / curve[-1][0]
+        index = bisect_left(curve, (nbytes,))
+        (below, below_us), (above, above_us) = curve[index - 1], curve[index]
+        return below_us + (above_us - below_us) * (nbytes - below) / (above - below)
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Profile":
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+        return cls(**{name: frozen(value) for name, value in fields.items()})
+
+
+@lru_cache(maxsize=64)
+def decode(text: str) -> Profile:
+    return Profile.from_json(json.loads(text))
+
+
+def ring_bytes(kind: str, nbytes: float, ranks: int) -> float:
+    """What one rank sends on a ring."""
+    return (2 if kind == "all_reduce" else 1) * nbytes * (ranks - 1) / ranks
+
+
+def flat_link(gbps: float, latency_us: float, ranks: int, source: str) -> Profile:
+    """A ring that moves `gbps` gigabytes a second, after a fixed latency."""
+
+    def curve(kind: str) -> Curve:
+        return tuple((size, latency_us + ring_bytes(kind, size, ranks) / gbps / 1e3) for size in (1, 2**40))
+
+    return Profile(source, curve("all_reduce"), curve("reduce_scatter"))
+
+
+def preset(link: str, ranks: int) -> Profile:
+    """One of `LINKS`, between H100s."""
+    if link != "nvlink":
+        return flat_link(*LINKS[link], ranks, f"assumed {link} at {LINKS[link][0]:g} GB/s")
+    latency, share = LINKS[link][1], ring_bytes("all_reduce", 1, ranks) / ring_bytes("all_reduce", 1, 8)
+
+    def curve(times: tuple[int, ...]) -> Curve:
+        return ((1, latency), *((2 ** (20 + i), latency + (us - latency) * share) for i, us in enumerate(times)))
+
+    return Profile("published NVLink curve", curve(_NVLINK_ALL_REDUCE), curve(_NVLINK_REDUCE_SCATTER))
+
+
+def assumed(card: Card | None, ranks: int, spans_hosts: bool) -> Profile:
+    """The profile of a machine that nobody has measured. No card means CPUs, where gloo takes cores from the GEMM."""
+    if card is None:
+        cpu = flat_link(1.0, 200.0, ranks, "assumed CPUs with gloo")
+        return replace(cpu, sms=2, link_sms=1, tflops=0.2, memory_gbps=20.0)
+    nvlink = card.capability in _CARD_RATES and "pcie" not in card.name.lower()
+    link = preset("infiniband" if spans_hosts else "nvlink" if nvlink else "pcie", ranks)
+    sm_tflops, memory_gbps = _CARD_RATES.get(card.capability, _OTHER_CARD_RATES)
+    link_sms = min(link.link_sms, card.sms // 4)
+    return replace(link, sms=card.sms, link_sms=link_sms, tflops=sm_tflops * card.sms, memory_gbps=memory_gbps)

@@ -1,0 +1,95 @@
+"""How many chunks, and how large. Pure functions of sizes and an agreed profile, so every rank gets one answer."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from tp_triton.cost import Work, total_us
+from tp_triton.kernels.config import cdiv
+from tp_triton.profiles import Profile
+
+TILE_ROWS = 128
+_MOST_CHUNKS = 8
+_RATIOS = (1.0, 0.8, 0.6, 0.4, 1.3, 2.0)  # of each chunk to the one before
+_LEAST_GAIN = 1.05  # the model is rough, and one chunk cannot lose
+
+
+class Schedule(NamedTuple):
+    sizes: tuple[int, ...]  # one rank's tokens in each chunk
+    reason: str
+
+
+def plan(work: Work, tokens: int, chunks: int | None, profile: Profile | None) -> Schedule:
+    """`tokens` are those that one rank holds: under sequence parallelism, its slice."""
+    fan = work.ranks if work.sequence_parallel else 1
+    if chunks is not None:
+        return Schedule(_even(tokens, chunks, TILE_ROWS // fan or 1), f"chunks={chunks}")
+    if profile is None or work.ranks == 1:
+        return Schedule(_cut(tokens, ()), "one rank has nothing to hide")
+    if tokens * fan <= TILE_ROWS:
+        return Schedule(_cut(tokens, ()), "one tile of tokens cannot be cut")
+    sizes, reason = _choose(work, bucket(tokens * fan), profile)
+    return Schedule(_cut(tokens, (end // fan for end in accumulate(sizes[:-1]))), reason)
+
+
+def bucket(tokens: int) -> int:
+    """Rounds up to whole tiles and to 16 steps an octave, so that a changing token count seldom searches."""
+    step = max(TILE_ROWS, 1 << max(tokens.bit_length() - 5, 0))
+    return cdiv(tokens, step) * step
+
+
+def key(work: Work, tokens: int) -> str:
+    """The name of a measured schedule in `Profile.confirmed`. `tokens` counts those of all ranks."""
+    layer = work.layer + "+gated" * work.gated + "+sp" * work.sequence_parallel
+    widths = "x".join(map(str, (work.hidden, *work.widths)))
+    return f"{layer}|{widths}|{work.ranks} ranks|{work.itemsize}>{work.reduce_itemsize} bytes|{bucket(tokens)}"
+
+
+def candidates(work: Work, tokens: int, profile: Profile) -> list[tuple[float, tuple[int, ...]]]:
+    """The modelled time and sizes of the best schedule of each length, best first. `tokens` is a `bucket`."""
+    time = cache(lambda sizes: total_us(work, sizes, profile))
+    step = max(TILE_ROWS, bucket(tokens // 64))
+    best: list[tuple[int, ...]] = [(tokens,)]
+    for count in range(2, min(_MOST_CHUNKS, tokens // step) + 1):
+        best.append(min((_geometric(tokens, count, ratio, step) for ratio in _RATIOS), key=time))
+    best.sort(key=time)
+    for place, sizes in enumerate(best[:2]):  # waves make the cost jagged, so the leaders climb tile by tile
+        while time(nearby := min(_nudged(sizes, step), key=time, default=sizes)) < time(sizes):
+            best[place] = sizes = nearby
+    return sorted((time(sizes), sizes) for sizes in set(best))
+
+
+@lru_cache(maxsize=4096)
+def _choose(work: Work, tokens: int, profile: Profile) -> Schedule:
+    if measured := dict(profile.confirmed).get(key(work, tokens)):
+        return Schedule(measured, "measured fastest by tp-triton tune")
+    whole_us = total_us(work, (tokens,), profile)
+    best_us, sizes = candidates(work, tokens, profile)[0]
+    if whole_us < _LEAST_GAIN * best_us:
+        return Schedule((tokens,), f"modelled {whole_us:.0f} us, and no cut gains 5%; {profile.source}")
+    return Schedule(sizes, f"modelled {best_us:.0f} us, against {whole_us:.0f} us in one chunk; {profile.source}")
+
+
+def _cut(tokens: int, ends: Iterable[int]) -> tuple[int, ...]:
+    edges = sorted({0, tokens, *(end for end in ends if end < tokens)})
+    return tuple(stop - start for start, stop in pairwise(edges))
+
+
+def _even(tokens: int, chunks: int, tile: int) -> tuple[int, ...]:
+    """Nearly equal pieces, of whole tiles where each piece gets at least one."""
+    chunks = min(chunks, tokens)
+    step = tile if tokens >= tile * chunks else 1
+    return _cut(tokens, (cdiv(tokens // step * i, chunks) * step for i in range(1, chunks)))
+
+
+def _geometric(tokens: int, count: int, ratio: float, step: int) -> tuple[int, ...]:
+    ends = list(accumulate(ratio**i for i in range(count)))
+    return _cut(tokens, (round(tokens * end / ends[-1] / step) * step for end in ends[:-1]))
+
+
+def _nudged(sizes: tuple[int, ...], step: int) -> Iterator[tuple[int, ...]]:
+    for i in range(len(sizes) - 1):
+        for move in (-2 * step, -step, step, 2 * step):
+            if sizes[i] + move > 0 and sizes[i + 1] - move > 0:
+                yield (*sizes[:i], sizes[i] + move, sizes[i + 1] - move, *sizes[i + 2 :])

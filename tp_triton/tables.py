@@ -1,0 +1,150 @@
+"""Measured GEMM configurations and link profiles: the user's table, over those shipped in the package.
+
+A table is JSON: `{"format": "tp-triton-table", "version": 1, "gemms": {key: entry}, "links": {key: profile}}`.
+"""
+
+import json
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from filelock import FileLock
+
+from tp_triton.kernels.config import Card, Config, Problem, cdiv
+from tp_triton.profiles import Profile
+
+FORMAT, VERSION = "tp-triton-table", 1
+SHIPPED = Path(__file__).parent / "tuned"
+
+
+class Tuned(NamedTuple):
+    config: Config  # our fastest
+    use_cublas: bool = False  # cuBLAS measured faster still
+    us: float | None = None
+    cublas_us: float | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Tuned":
+        if type(fields.get("use_cublas", False)) is not bool:
+            raise ValueError(f"use_cublas must be true or false, not {fields['use_cublas']!r}")
+        return cls(Config(**fields["config"]), **{name: fields[name] for name in cls._fields[1:] if name in fields})
+
+
+class Table(NamedTuple):
+    gemms: dict[str, Tuned]
+    links: dict[str, Profile]
+
+
+def user_path() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.path.expanduser(os.environ.get("TP_TRITON_CACHE") or home / "tp-triton")) / "table.json"
+
+
+def gemm_key(card: Card, problem: Problem) -> str:
+    """Tokens round up to a power of two, and a weight's sides to a multiple of 128."""
+    tokens = 2 if problem.layout == "TN" else 0  # in a weight gradient they are K
+    sizes = [
+        max(16, 1 << (size - 1).bit_length()) if axis == tokens else cdiv(size, 128) * 128
+        for axis, size in enumerate(problem[:3])
+    ]
+    layout = problem.layout + "+unaligned" * (not problem.aligned)
+    epilogue = problem.epilogue + "+gated" * (problem.ways > 1)
+    return f"{card.name}|triton {triton.__version__}|{problem.dtype}|{layout}|{epilogue}|{'x'.join(map(str, sizes))}"
+
+
+def link_key(card: Card, ranks: int, hosts: int) -> str:
+    return f"{card.name}|{ranks} ranks|{hosts} hosts"
+
+
+class Tables:
+    """Several tables, of which the first that has a key counts."""
+
+    def __init__(self, *paths: Path) -> None:
+        self.tables = {path: read(path) for path in paths}
+
+    def gemm(self, card: Card, problem: Problem) -> tuple[Tuned, Path] | None:
+        key = gemm_key(card, problem)
+        return next(((table.gemms[key], path) for path, table in self.tables.items() if key in table.gemms), None)
+
+    def link(self, key: str) -> Profile | None:
+        return next((table.links[key] for table in self.tables.values() if key in table.links), None)
+
+
+@cache
+def loaded() -> Tables:
+    """Read once a process, and again after `store`."""
+    return Tables(user_path(), *sorted(SHIPPED.glob("*.json")))
+
+
+def read(path: Path) -> Table:
+    """A table only makes things faster, so a bad one costs a warning. Its good entries still count."""
+    table, faults = Table({}, {}), []
+    try:
+        document = _document(path)
+    except (OSError, ValueError) as error:
+        _warn(path, f"is ignored: {error}")
+        return table
+    parsers: dict[str, Callable[[Any], Any]] = {"gemms": Tuned.from_json, "links": Profile.from_json}
+    for section, parse in parsers.items():
+        for key, fields in document[section].items():
+            try:
+                getattr(table, section)[key] = parse(fields)
+            except (ValueError, TypeError, KeyError, AttributeError) as error:
+                faults.append(f"{key!r}: {error!r}")
+    if faults:
+        _warn(path, f"has {len(faults)} entries that are ignored. The first is {faults[0]}")
+    return table
+
+
+def store(gemms: dict[str, Tuned] | None = None, links: dict[str, Profile] | None = None) -> bool:
+    """Adds entries to the user's table, atomically and under a lock. Warns and returns False if it cannot."""
+    path = user_path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), timeout=60):
+            try:
+                document = _document(path)
+            except ValueError as error:  # not ours to destroy
+                aside = path.rename(path.with_suffix(f".{path.stat().st_mtime_ns}.bad"))
+                _warn(path, f"is moved to {aside.name}: {error}")
+                document = _document(path)
+            for key, tuned in (gemms or {}).items():
+                document["gemms"][key] = tuned._asdict() | {"config": asdict(tuned.config)}
+            document["links"] |= {key: asdict(profile) for key, profile in (links or {}).items()}
+            with (draft := path.with_suffix(".draft")).open("w", encoding="utf-8") as file:
+                json.dump(document, file, indent=1, sort_keys=True)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        _warn(path, f"cannot be written: {error}")
+        return False
+    loaded.cache_clear()
+    return True
+
+
+def _document(path: Path) -> dict[str, Any]:
+    empty: dict[str, Any] = {"format": FORMAT, "version": VERSION, "gemms": {}, "links": {}}
+    document = json.loads(path.read_bytes()) if path.exists() else empty
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'it does not say "format": "{FORMAT}"')
+    if document.get("version") != VERSION:
+        raise ValueError(f"it has version {document.get('version')!r}, and this release reads version {VERSION}")
+    document = empty | document
+    if not all(isinstance(document[section], dict) for section in ("gemms", "links")):
+        raise ValueError('its "gemms" and "links" must be objects')
+    return document
+
+
+_warned: set[Path] = set()
+
+
+def _warn(path: Path, what: str) -> None:
+    if path not in _warned:
+        _warned.add(path)
+        warnings.warn(f"the tuning table {path} {what}", stacklevel=2)

@@ -1,0 +1,79 @@
+"""`tp.explain()`: a record of what the layers chose, and why."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tp_triton.kernels.config import Config, Problem
+
+
+class ScheduleChoice(NamedTuple):
+    layer: str
+    sizes: tuple[int, ...]  # this rank's tokens in each chunk
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.layer}: chunks of {list(self.sizes)} tokens ({self.reason})"
+
+
+class GemmChoice(NamedTuple):
+    problem: Problem
+    backend: str  # "triton-cuda", "triton-interpreter", "cublas" or "torch"
+    config: Config | None
+    sms: int
+    reason: str
+
+    def __str__(self) -> str:
+        p = self.problem
+        how = f"{self.backend} {self.config} on {self.sms} SMs" if self.config else self.backend
+        return f"  gemm {p.m}x{p.n}x{p.k} {p.layout} {p.dtype} {p.epilogue}: {how} ({self.reason})"
+
+
+class Collective(NamedTuple):
+    kind: str
+    nbytes: int  # of the whole message: an all-gather's output, a reduce-scatter's input
+
+    def __str__(self) -> str:
+        return f"  {self.kind} {self.nbytes:,} bytes"
+
+
+Event = ScheduleChoice | GemmChoice | Collective
+
+
+@dataclass(eq=False)
+class Trace:
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def schedules(self) -> list[ScheduleChoice]:
+        return [event for event in self.events if isinstance(event, ScheduleChoice)]
+
+    @property
+    def gemms(self) -> list[GemmChoice]:
+        return [event for event in self.events if isinstance(event, GemmChoice)]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return [event for event in self.events if isinstance(event, Collective)]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.events))
+
+
+open_traces: list[Trace] = []  # of the process, not of a thread: on CUDA, backward has a thread of its own
+
+
+@contextmanager
+def explain() -> Iterator[Trace]:
+    """Records each schedule, GEMM and collective of the calls inside, in the order of issue. Print the result."""
+    open_traces.append(trace := Trace())
+    try:
+        yield trace
+    finally:
+        open_traces.remove(trace)
+
+
+def record(event: Event) -> None:
+    for trace in open_traces:
+        trace.events.append(event)
