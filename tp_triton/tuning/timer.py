@@ -1,0 +1,74 @@
+"""The one timer, for the autotuner and the benchmarks."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from statistics import median
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], object]
+Timer = Callable[[Call], float]  # microseconds
+_WARM_UPS = 3
+
+
+def time_us(call: Call, device: torch.device | str, repeats: int = 20, graph: bool = True) -> float:
+    """The median of `samples_us`."""
+    return median(samples_us(call, device, repeats, graph))
+
+
+def samples_us(call: Call, device: torch.device | str, repeats: int = 20, graph: bool = True) -> list[float]:
+    """Microseconds for each of `repeats` calls. The number of calls is fixed, so `call` may hold collectives.
+
+    On CUDA: device time between events, after a warm-up, each call starting from a cold L2 cache. With `graph`, the
+    call is captured once and replayed, which keeps the host's launch cost out. Without, it runs as a user's would.
+    On the CPU: the wall clock, after one warm-up. That is for rehearsals, and says nothing about a GPU.
+    """
+    device = torch.device(device)
+    if device.type != "cuda":
+        call()
+        return [_wall_us(call) for _ in range(repeats)]
+    with torch.cuda.device(device):
+        return _cuda_samples_us(call, repeats, graph)
+
+
+def _wall_us(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _cuda_samples_us(call: Call, repeats: int, graph: bool) -> list[float]:
+    stream, ballast = _workbench(torch.cuda.current_device())
+    if graph:
+        call = _captured(call, stream).replay
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_WARM_UPS + repeats)]
+    for start, end in events:
+        # Reading evicts L2 and, unlike writing, leaves no dirty lines for the call to pay for. It also keeps the
+        # device busy while the host queues the call.
+        ballast.sum()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in events[_WARM_UPS:]]
+
+
+def _captured(call: Call, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # kernels compile, and cuBLAS and NCCL set themselves up, outside the capture
+        for _ in range(_WARM_UPS):
+            call()
+    captured = torch.cuda.CUDAGraph()
+    # NCCL's watchdog thread queries events meanwhile, which the default mode would take for an error.
+    with torch.cuda.graph(captured, stream=stream, capture_error_mode="thread_local"):
+        call()
+    return captured
+
+
+@cache
+def _workbench(index: int) -> tuple[torch.cuda.Stream, Tensor]:
+    """One stream for all captures, since cuBLAS keeps a workspace for each; and a buffer of four times L2."""
+    floats = torch.cuda.get_device_properties(index).L2_cache_size
+    return torch.cuda.Stream(index), torch.ones(floats, dtype=torch.float32, device=f"cuda:{index}")
