@@ -1,0 +1,59 @@
+"""A Hugging Face model's sizes, from its config alone."""
+
+import os
+from typing import Any, NamedTuple
+
+from tp_triton.models.families import activation_of, family_of, import_transformers
+from tp_triton.nn.base import check_sizes
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: int
+    vocab: int  # 0 for a model of images
+    activation: str
+    gated: bool
+    bias: bool  # in the MLP
+    norm: str  # "layer" or "rms"
+
+
+def read_config(name: str) -> Any:
+    """The config of a known family, from a hub name or a folder. The model's own code is never run."""
+    transformers = import_transformers()
+    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
+        raise FileNotFoundError(f"the folder {name} has no config.json")
+    if not os.path.exists(name) and name.startswith(("/", ".", "~")):
+        raise FileNotFoundError(f"there is no folder {name}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the kinds that transformers raises for a bad field share no narrower base
+        cause = f" ({error.__context__})" if isinstance(error.__context__, ValueError) else ""
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"cannot read the config of {name}: {error}{cause}") from error
+    family_of(config)
+    return config
+
+
+def model_sizes(name: str) -> Sizes:
+    config = read_config(name)
+    from transformers.activations import ACT2FN
+
+    family, gpt2 = family_of(config), config.model_type == "gpt2"
+    hidden, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
+    inner = (config.n_inner or 4 * hidden) if gpt2 else config.intermediate_size
+    check_sizes(hidden_size=hidden, intermediate_size=inner, num_attention_heads=heads, num_hidden_layers=layers)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_dim = getattr(config, "head_dim", None) or hidden // heads
+    check_sizes(num_key_value_heads=kv_heads, head_dim=head_dim)
+    asked = config.activation_function if gpt2 else config.hidden_act
+    if asked not in ACT2FN:
+        raise ValueError(f"the config of {name} asks for the unknown activation {asked!r}")
+    activation = activation_of(ACT2FN[asked], f"the activation {asked!r} of {name}")
+    gated = family.mlp[1].up is not None
+    bias = getattr(config, "mlp_bias", not gated)
+    vocab = getattr(config, "vocab_size", 0)
+    return Sizes(hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, family.norm)
