@@ -1,0 +1,74 @@
+"""Host time of a tiny MLP on two gloo ranks, beside PyTorch's ColwiseParallel + RowwiseParallel. It uses no GPU."""
+
+import argparse
+import os
+import platform
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from bench import layers, peers, race, results
+from bench.results import Row
+from bench.shapes import Shape
+from tp_triton import backend
+from tp_triton.cli import ranks
+from tp_triton.collectives import link_named
+
+SHAPE, TOKENS = Shape("tiny", 64, 256, 2, "gelu"), 8
+TARGETS = {"inference": 0.5, "training step": 0.8}  # ours over DTensor's, at most
+
+
+@mock.patch.object(backend, "ON_CPU", backend.TWIN)  # the interpreter's time would drown the host's
+def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
+    torch.set_num_threads(1)
+    ours = layers.our_layer("mlp", SHAPE, mesh=mesh)
+    modules = {"ours": ours, "dtensor": peers.dtensor("mlp", SHAPE, 1, ours)}
+    x, dy, message = torch.randn(3, TOKENS, SHAPE.hidden)
+    all_reduce = partial(link_named(ours.group).run, "all_reduce", message.zero_())
+    rows = []
+    for case, step in zip(TARGETS, (partial(layers.inference, x=x), partial(layers.training, x=x, dy=dy))):
+        calls = {name: step(module) for name, module in modules.items()}
+        torch.testing.assert_close(calls["ours"]()[:2], calls["dtensor"]()[:2])
+        times = race.in_turns(calls | {"link": all_reduce}, x.device, rounds, repeats=10)
+        rows.append(
+            {
+                "suite": "host-time",
+                "case": case,
+                "tokens": TOKENS,
+                "ours_us": times["ours"],
+                "peers_us": {"dtensor": times["dtensor"]},
+                "link_us": times["link"],
+            }
+        )
+    return rows
+
+
+def table(rows: list[Row]) -> str:
+    header = ("call", "ours, µs", "DTensor TP, µs", "ours / DTensor", "target", "one bare all-reduce, µs")
+    lines = []
+    for row in rows:
+        ours, theirs, target = row["ours_us"], row["peers_us"]["dtensor"], TARGETS[row["case"]]
+        verdict = f"at most {target}: {'met' if ours <= target * theirs else 'missed'}"
+        lines.append((row["case"], round(ours), round(theirs), f"{ours / theirs:.2f}", verdict, round(row["link_us"])))
+    return results.table(header, lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.host_time", description=__doc__)
+    parser.add_argument("--out", type=Path, help="the folder for host-time.json")
+    parser.add_argument("--rehearse", action="store_true", help="one round, whose figures count for nothing")
+    arguments = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} CPU cores"
+    document = results.new(machine, results.MODULES, arguments.rehearse)
+    document["rows"] = ranks.run(partial(measure, 1 if arguments.rehearse else 100), SHAPE.ranks)
+    if arguments.out:
+        results.save(arguments.out / "host-time.json", document)
+    print(f"Measured on {document['device']}\n{table(document['rows'])}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""How contenders are compared: each is checked against float64, and then they are timed in turns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.shapes import FULL, TINY, Sizes
+from tp_triton import reference
+from tp_triton.tuning.timer import samples_us
+
+Contender = Callable[[], Sequence[Tensor]]
+DTYPE = torch.bfloat16
+
+
+class WrongResult(Exception):
+    pass
+
+
+def check(name: str, results: Sequence[Tensor], plain: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
+    """The accuracy rule. It trusts `plain`, so that is held to a few roundings itself."""
+    for place, tensors in enumerate(zip(results, plain, exact, strict=True)):
+        verdict = reference.judge(*tensors)
+        if not (verdict.passed and verdict.pytorch < 4 * torch.finfo(DTYPE).eps):
+            raise WrongResult(f"result {place} of {name} is off: {verdict}")
+
+
+def in_turns(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int, repeats: int, graph: bool = False
+) -> dict[str, float]:
+    """Median microseconds. Taking turns shares out the drift of clocks, heat and other load."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            samples[name] += samples_us(contenders[name], device, repeats, graph)
+    return {name: round(median(times), 2) for name, times in samples.items()}
+
+
+class Rig(NamedTuple):
+    device: torch.device
+    rehearsal: bool
+
+    @property
+    def sizes(self) -> Sizes:
+        return TINY if self.rehearsal else FULL
+
+    def randn(self, *shape: int) -> Tensor:
+        """Drawn on the device from a seed of its own, so that every rank gets the same."""
+        generator = torch.Generator(self.device).manual_seed(hash(shape) % 2**32)
+        return torch.randn(shape, generator=generator, device=self.device, dtype=DTYPE)
+
+    def time(self, contenders: Mapping[str, Callable[[], object]], graph: bool) -> dict[str, float]:
+        return in_turns(contenders, self.device, *((1, 1) if self.rehearsal else (3, 10)), graph)

@@ -1,0 +1,64 @@
+"""Result files: what was measured, on what, and from which sources."""
+
+import hashlib
+import json
+import platform
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+ROOT = Path(__file__).parent.parent
+Row = dict[str, Any]
+
+# What each kind of figure depends on.
+KERNELS = ("kernels/*.py",)
+PIPELINE = (*KERNELS, "tp_triton/ops/*.py", *(f"tp_triton/{n}.py" for n in ("matmul", "pipeline", "schedule", "cost")))
+MODULES = (*PIPELINE, "tp_triton/nn/*.py")
+
+
+def source_hash(patterns: Sequence[str]) -> str:
+    paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
+    return hashlib.sha256("\0".join(path.read_text("utf-8") for path in paths).encode()).hexdigest()[:16]
+
+
+def new(device: str, sources: Sequence[str], rehearsal: bool = False) -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "torch": torch.__version__, "triton": triton.__version__}
+    return {
+        "device": f"REHEARSAL on {device}" if rehearsal else device,
+        "rehearsal": rehearsal,
+        "versions": versions,
+        "source_hash": source_hash(sources),
+        "rows": [],
+    }
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+        missing = {"device", "versions", "source_hash", "rows"} - set(document)
+    except (ValueError, TypeError) as error:
+        raise SystemExit(f"{path} is not a result file: {error}") from error
+    if missing:
+        raise SystemExit(f"{path} is not a result file: it lacks {sorted(missing)}")
+    return document
+
+
+def save(path: Path, document: dict[str, Any]) -> None:
+    """Atomically, since a run may be stopped at any moment. A row a line, so that a new run's diff can be read."""
+    head = json.dumps({name: value for name, value in document.items() if name != "rows"}, indent=1)
+    rows = ",\n".join(f"  {json.dumps(row)}" for row in document["rows"])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(f'{head[:-2]},\n "rows": [\n{rows}\n ]\n}}\n', "utf-8")
+    draft.replace(path)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Markdown, padded so that it also reads in a terminal."""
+    cells = [[str(cell).replace("|", "\\|") for cell in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)

@@ -1,0 +1,64 @@
+"""The layers that every suite measures, and the tiny ones that stand in for them in a rehearsal."""
+
+from typing import NamedTuple
+
+from tp_triton.cost import Work
+
+
+class Shape(NamedTuple):
+    name: str
+    hidden: int
+    intermediate: int
+    ranks: int
+    activation: str
+    gated: bool = False  # a gated MLP has no biases, and its block has RMSNorm
+
+    @property
+    def stripe(self) -> int:
+        return self.intermediate // self.ranks
+
+    def work(self, layer: str) -> Work:
+        widths = (self.hidden // self.ranks, self.stripe) if layer == "block" else (self.stripe,)
+        return Work(layer, self.hidden, widths, self.ranks, self.gated)
+
+
+HEADLINE = Shape("headline", 8192, 32768, 8, "gelu")
+LLAMA_70B = Shape("Llama 3 70B", 8192, 28672, 8, "silu", gated=True)
+
+
+class Sizes(NamedTuple):
+    shapes: tuple[Shape, ...]  # the first is also measured as a whole block
+    heads: int  # of that block
+    tokens: tuple[int, ...]
+    decode_tokens: tuple[int, ...]
+    overlap_tokens: tuple[int, ...]  # down to counts where overlap can lose
+
+    def overlap_cases(self) -> list[tuple[str, Shape, int]]:
+        """(layer, shape, tokens), for the shapes that are split as widely as the first."""
+        first = self.shapes[0]
+        layers = [("block", first), *(("mlp", shape) for shape in self.shapes if shape.ranks == first.ranks)]
+        return [(layer, shape, tokens) for tokens in self.overlap_tokens for layer, shape in layers]
+
+
+FULL = Sizes(
+    (
+        HEADLINE,
+        LLAMA_70B,
+        Shape("GPT-3 175B", 12288, 49152, 8, "gelu_tanh"),
+        Shape("GPT-3 6.7B", 4096, 16384, 4, "gelu_tanh"),
+        Shape("Llama 3 8B", 4096, 14336, 4, "silu", gated=True),
+        Shape("GPT-2 XL", 1600, 6400, 2, "gelu_tanh"),
+        Shape("ViT-L", 1024, 4096, 2, "gelu"),
+    ),
+    heads=64,
+    tokens=(8192, 2048, 5003),
+    decode_tokens=(1, 16, 64),
+    overlap_tokens=(8192, 2048, 5003, 512, 64, 1),
+)
+TINY = Sizes(
+    (Shape("tiny", 32, 128, 8, "gelu_tanh"), Shape("tiny gated", 32, 128, 8, "silu", gated=True)),
+    heads=8,
+    tokens=(70,),
+    decode_tokens=(1,),
+    overlap_tokens=(70,),
+)
