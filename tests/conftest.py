@@ -8,6 +8,7 @@ import tempfile
 
 import pytest
 import torch
+from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
@@ -52,3 +53,9 @@ def cache(tmp_path, monkeypatch):
     tables.loaded.cache_clear()
     yield tmp_path
     tables.loaded.cache_clear()
+
+
+# The same examples on every run. `--hypothesis-profile long` searches further.
+settings.register_profile("long", max_examples=1000, **ranks.SEEDED)
+settings.register_profile("quick", max_examples=30, **ranks.SEEDED)
+settings.load_profile("quick")

@@ -58,7 +58,8 @@ def on_whole_sequence(module, *arguments, call=None):
 def assert_exactly_dense(ours, dense, x, call=None):
     """For small integers, where every sum is exact."""
     dy = integers(*dense(x).shape, dtype=x.dtype)
-    assert_equal(reference.results(ours, x, dy, call or on_whole_sequence(ours)), reference.results(dense, x, dy))
+    call = on_whole_sequence(ours) if call is None else call
+    assert_equal(reference.results(ours, x, dy, call), reference.results(dense, x, dy))
 
 
 def assert_as_dense(ours, dense, x, *arguments, call=None, autocast=None):
@@ -68,7 +69,7 @@ def assert_as_dense(ours, dense, x, *arguments, call=None, autocast=None):
     precise = copy.deepcopy(dense).double()
     exact = reference.results(precise, x.double(), dy, lambda x: precise(x, *arguments))
     cast = torch.autocast(DEVICE, autocast, enabled=autocast is not None)
-    mine = reference.results(ours, x, dy, cast(call or on_whole_sequence(ours, *arguments)))
+    mine = reference.results(ours, x, dy, cast(on_whole_sequence(ours, *arguments) if call is None else call))
     theirs = reference.results(plain, x, dy, cast(lambda x: plain(x, *arguments)))
     assert {name: t.dtype for name, t in mine.items()} == {name: t.dtype for name, t in theirs.items()}
     verdicts = reference.judge_all(mine, theirs, exact, autocast)

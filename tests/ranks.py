@@ -12,12 +12,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from hypothesis import HealthCheck, settings
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton import backend
 
 WORLD = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SEEDED = dict(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 _PATIENCE = 400  # seconds
 
 
@@ -25,7 +27,9 @@ def kernels(twin):
     return mock.patch.object(backend, "ON_CPU", backend.TWIN) if twin else nullcontext()
 
 
-def _serve(rank, folder, pipe):
+def _serve(rank, folder, pipe, examples):
+    settings.register_profile("rank", max_examples=examples, **SEEDED)
+    settings.load_profile("rank")
     torch.set_num_threads(1)
     gpus = torch.cuda.device_count()
     if gpus:
@@ -63,7 +67,9 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
-            self.workers.append(context.Process(target=_serve, args=(rank, self.folder.name, theirs)))
+            self.workers.append(
+                context.Process(target=_serve, args=(rank, self.folder.name, theirs, settings().max_examples))
+            )
             self.workers[-1].start()
             self.pipes.append(ours)
             theirs.close()

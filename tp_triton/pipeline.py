@@ -97,9 +97,10 @@ class Pipeline:
         self._streams = api, side, link = streams_for(self.device)
         caller = api.current_stream(self.device)
         chunks = [_Chunk(index, program, (caller, side)[index % 2]) for index, program in enumerate(programs)]
+        # Turns put every chunk behind the inputs. This is so that a graph capture takes in a stream left unused too.
         begun = caller.record_event()
-        side.wait_event(begun)  # for the inputs
-        link.wait_event(begun)  # only so that a graph capture takes in this stream even if nothing is sent
+        side.wait_event(begun)
+        link.wait_event(begun)
         try:
             active: list[_Chunk] = []
             waiting = chunks[::-1]

@@ -119,7 +119,7 @@ def results(
     """The output and every gradient, whole and in dense shapes. For a sharded module this is a collective."""
     module.zero_grad()
     x = x.detach().requires_grad_()
-    y = (call or module)(x)
+    y = (module if call is None else call)(x)
     y.backward(dy.to(y.dtype))
     assert x.grad is not None
     found = {"output": y.detach(), "input.grad": x.grad}

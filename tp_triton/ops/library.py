@@ -29,6 +29,8 @@ def define(
     results: Callable[[Tensors], int] = lambda inputs: 1,
 ) -> Callable[[Tensors, Options], Sequence[Tensor]]:
     def run_forward(inputs: Tensors, save: bool, *fields: Any) -> list[Tensor]:
+        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+            raise NotImplementedError("an exported tp-triton layer has no backward: run it under torch.no_grad()")
         options = Options(*fields)
         outputs = allocate(inputs, options, save)
         forward(inputs, outputs, options)

@@ -1,0 +1,54 @@
+"""`TP_TRITON_DEBUG=1` names the ranks that differ, on every rank, where they would otherwise hang or drift."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import tp_triton as tp
+from tests.helpers import DEVICE, assert_as_dense, block_pair, mlp_pair, randn
+
+pytestmark = pytest.mark.twin
+debug = mock.patch.dict(os.environ, {"TP_TRITON_DEBUG": "1"})
+
+
+@pytest.mark.ranks(3)
+def test_each_kind_of_disagreement(mesh):
+    (mlp, _), odd, x = mlp_pair(mesh), mesh.get_local_rank() == 2, randn(6, 16)
+    chunked, _ = mlp_pair(mesh, chunks=2 + odd)
+    with debug:
+        for subject, call in [
+            ("shape", lambda: mlp(x[odd:])),
+            ("chunks", lambda: chunked(x)),
+            ("checksum of the input", lambda: mlp(x + odd)),
+            ("which call comes next", lambda: mlp.fc1(x) if odd else mlp(x)),
+        ]:
+            with pytest.raises(ValueError, match=f"disagree on .*{subject}.*rank 0, 1: .*; rank 2: "):
+                call()
+
+
+@pytest.mark.parametrize(
+    "name", ["norm1.weight", "norm2.bias", "attn.k_proj.weight", "attn.o_proj.bias", "mlp.fc2.bias"]
+)
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_replicated_weight_that_has_drifted(mesh, name, sequence_parallel):
+    ours, dense = block_pair(mesh, num_kv_heads=1, sequence_parallel=sequence_parallel)
+    with debug:
+        assert_as_dense(ours, dense, x := randn(2, 4, 16))
+        with torch.no_grad():
+            ours.get_parameter(name).to_local().add_(1e-3 * mesh.get_local_rank())
+        with pytest.raises(ValueError, match=r"disagree on the checksum of (?!the input)"):
+            ours(x)
+
+
+def test_a_rank_that_never_arrives_is_named(mesh):
+    group = dist.new_group([0, 1], use_local_synchronization=True)  # its own, since this one will be out of step
+    mlp = tp.ParallelMLP(4, mesh=DeviceMesh.from_group(group, DEVICE))
+    if mesh.get_local_rank() == 0:
+        patience = mock.patch.dict(os.environ, {"TP_TRITON_DEBUG_TIMEOUT": "0.2"})
+        with debug, patience, pytest.raises(RuntimeError, match=r"ranks \[1\] did not reach mlp within 0.2 s"):
+            mlp(randn(2, 4))
+    dist.destroy_process_group(group)
