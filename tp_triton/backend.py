@@ -38,8 +38,9 @@ ON_CPU = TRITON if INTERPRETED else TWIN
 
 
 def backend_for(device: torch.device) -> Backend:
-    if device.type == "cpu":
+    kind = device.type
+    if kind == "cpu":
         return ON_CPU
-    if device.type in ("cuda", "meta"):
+    if kind in ("cuda", "meta"):
         return TRITON
     raise ValueError(f"tp-triton runs on CUDA devices and on the CPU, not on {device}")

@@ -8,7 +8,7 @@ from triton.runtime.errors import OutOfResources
 from tp_triton import tables, trace, twin
 from tp_triton.backend import TWIN, backend_for
 from tp_triton.kernels.config import Card, Config, Problem, defaults
-from tp_triton.kernels.device import card_of
+from tp_triton.kernels.device import INTERPRETER, card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import describe, launch_gemm
 
@@ -59,4 +59,7 @@ def _choices(problem: Problem, card: Card, sms: int, loaded: tables.Tables) -> l
             choices.append((None, f"measured faster than our kernel, in {path}"))
         if tuned.config.fits(problem, card):
             choices.append((tuned.config, f"tuned, in {path}"))
+    if card is INTERPRETER and problem.n * problem.k >= 2**18:  # it pays by the step, and has no limits to fit
+        rows = min(256, max(16, 1 << (problem.m - 1).bit_length()))
+        choices.append((Config(rows, 256, 256, 8, 1, tma=True), "large tiles for the interpreter"))
     return choices + [(config, "untuned default") for config in defaults(problem, card, sms)]

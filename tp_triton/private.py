@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 
 def group_named(name: str) -> dist.ProcessGroup:
@@ -13,6 +14,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+def local_part(tensor: DTensor) -> Tensor:
+    """`to_local`, which with gradients off only costs the host a view."""
+    return tensor.to_local() if torch.is_grad_enabled() or torch.compiler.is_compiling() else tensor._local_tensor
 
 
 def profiling() -> bool:

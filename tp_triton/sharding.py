@@ -1,13 +1,14 @@
 """The one description of how a parameter splits, and the slicing that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from tp_triton import private
 from tp_triton.kernels.config import cdiv
 
 
@@ -29,6 +30,10 @@ class Split:
     dim: int | None = None
     dense_shape: tuple[int, ...] | None = None
     transposed: bool = False
+    placements: tuple[Placement] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "placements", (Replicate() if self.dim is None else Shard(self.dim),))
 
     def from_dense(self, dense: Tensor) -> Tensor:
         return (dense.T if self.transposed else dense).reshape(self.shape)
@@ -45,9 +50,7 @@ class Split:
 
     def describes(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a DTensor that is placed this way."""
-        if not isinstance(tensor, DTensor) or len(tensor.placements) != 1:
-            return False
-        return tensor.placements[0].is_replicate() if self.dim is None else tensor.placements[0].is_shard(self.dim)
+        return isinstance(tensor, DTensor) and tensor.placements == self.placements
 
     def distribute(self, whole: Tensor, mesh: DeviceMesh | None) -> Tensor:
         """A copy of this rank's slice, as a DTensor on the mesh's device. Nothing is sent."""
@@ -56,11 +59,10 @@ class Split:
         piece = self.slice(whole.detach(), mesh.size(), mesh.get_local_rank())
         device = "meta" if whole.is_meta else mesh.device_type
         piece = torch.empty(piece.shape, dtype=piece.dtype, device=device).copy_(piece)
-        placement = Replicate() if self.dim is None else Shard(self.dim)
         outline = torch.empty(self.shape, device="meta")
-        return DTensor.from_local(piece, mesh, [placement], shape=outline.shape, stride=outline.stride())
+        return DTensor.from_local(piece, mesh, self.placements, shape=outline.shape, stride=outline.stride())
 
 
 def local(tensor: Tensor | None) -> Any:
     """This rank's part of a parameter, differentiably. None stays None."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return private.local_part(tensor) if isinstance(tensor, DTensor) else tensor

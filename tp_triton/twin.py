@@ -16,6 +16,13 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
     return F.gelu(x, approximate="tanh") if activation == "gelu_tanh" else getattr(F, activation)(x)
 
 
+def _activate_(x: Tensor, activation: str | None) -> None:
+    if activation == "gelu_tanh":
+        torch.ops.aten.gelu_.default(x, approximate="tanh")
+    elif activation is not None:
+        getattr(torch.ops.aten, f"{activation}_").default(x)
+
+
 def _activation_backward(grad: Tensor, x: Tensor, activation: str | None) -> Tensor:
     if activation == "relu":
         return torch.ops.aten.threshold_backward(grad, x, 0)
@@ -35,11 +42,11 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, into
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None) -> None:
-    dtype = torch.promote_types(a.dtype, out.dtype)  # a wider output must not be rounded on its way there
+    dtype = out.dtype if out.itemsize > a.itemsize else a.dtype  # a wider output must not be rounded on its way there
     if e.backward:
         return activation_backward(_product(a, b, None, dtype, None), out, e)
-    if e.activation is None and e.residual is None and e.pre is None and b_up is None:
-        _product(a, b, e.bias, dtype, out)
+    if e.residual is None and e.pre is None and b_up is None and (out.dtype == dtype or e.activation is None):
+        _activate_(_product(a, b, e.bias, dtype, out), e.activation)
         return None
     value = activate(_product(a, b, e.bias, dtype, e.pre), e.activation)
     if b_up is not None:

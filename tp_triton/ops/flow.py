@@ -5,6 +5,8 @@ Under sequence parallelism, chunk c is slice c of every rank's tokens, rank afte
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -37,6 +39,21 @@ def take(tensor: Tensor, rows: slice) -> Tensor:
     return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]
 
 
+@lru_cache(maxsize=4096)
+def _plan(
+    work: Work, tokens: int, chunks: int | None, profile: str, backward: bool
+) -> tuple[trace.ScheduleChoice, list[Chunk]]:
+    if not work.sequence_parallel and (backward or work.layer == "column"):
+        sizes: tuple[int, ...] = (tokens,)
+        reason = "no chunk would have anything to hide"
+    else:  # backward, the same pure function finds the order in which forward saved its stripes
+        sizes, reason = schedule.plan(work, tokens, chunks, profiles.decode(profile) if profile else None)
+    fan = work.ranks if work.sequence_parallel else 1
+    edges = enumerate(pairwise(accumulate(sizes, initial=0)))
+    pieces = [Chunk(number, slice(start, stop), slice(start * fan, stop * fan)) for number, (start, stop) in edges]
+    return trace.ScheduleChoice(work.layer + " backward" * backward, sizes, reason), pieces
+
+
 class Flow:
     def __init__(
         self,
@@ -55,29 +72,19 @@ class Flow:
         self.fan = options.ranks if self.scattered else 1
         self.reduce_dtype = options.reduce_dtype or dtype
         self.pipeline = Pipeline(self.link.start, like.device)
-        profile = profiles.decode(options.profile) if options.group else None
-        self.link_sms = profile.link_sms if profile and not like.is_cpu else 0
-
-        tokens = prod(like.shape[:-1])
-        if not self.scattered and (backward or layer == "column"):
-            sizes, reason = (tokens,), "one all-reduce, behind the weight gradients" if backward else "nothing to send"
-        else:  # backward, the same pure function finds the order in which forward saved its stripes
-            work = Work(
-                layer, like.shape[-1], tuple(options.widths), options.ranks, gated, self.scattered,
-                dtype.itemsize, self.reduce_dtype.itemsize,
-            )  # fmt: skip
-            sizes, reason = schedule.plan(work, tokens, options.chunks, profile)
-        name = layer + " backward" * backward
-        trace.record(trace.ScheduleChoice(name, sizes, reason))
-        facts = {"the shape of a rank's tokens": like.shape, "the dtypes": (dtype, self.reduce_dtype), "chunks": sizes}
-        agreement.compare(self.link, name, facts, replicated or {}, like if self.scattered and not backward else None)
-
-        self.tokens = tokens * self.fan
-        self.chunks, start = [], 0
-        for number, size in enumerate(sizes):
-            stop = start + size
-            self.chunks.append(Chunk(number, slice(start, stop), slice(start * self.fan, stop * self.fan)))
-            start = stop
+        self.tokens = prod(like.shape[:-1]) * self.fan
+        sizes = like.shape[-1], tuple(options.widths), options.ranks
+        work = Work(layer, *sizes, gated, self.scattered, dtype.itemsize, self.reduce_dtype.itemsize)
+        self.profile = options.profile
+        choice, self.chunks = _plan(work, self.tokens // self.fan, options.chunks, self.profile, backward)
+        trace.record(choice)
+        facts = {
+            "the shape of a rank's tokens": like.shape,
+            "the dtypes": (dtype, self.reduce_dtype),
+            "chunks": choice.sizes,
+        }
+        sliced = like if self.scattered and not backward else None
+        agreement.compare(self.link, choice.layer, facts, replicated or {}, sliced)
 
     def run(self, program: Callable[[Chunk], Program], meanwhile: Callable[[], None] | None = None) -> None:
         overlaps = self.link.ranks > 1 and len(self.chunks) + (meanwhile is not None) > 1
@@ -85,7 +92,8 @@ class Flow:
         run([program(chunk) for chunk in self.chunks], meanwhile)
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN, b_up: Tensor | None = None) -> None:
-        matmul(a, b, out, epilogue, b_up, self.link_sms if self.pipeline.in_flight else 0)
+        shared = self.pipeline.in_flight and not a.is_cpu
+        matmul(a, b, out, epilogue, b_up, profiles.decode(self.profile).link_sms if shared else 0)
 
     def for_gathering(self, own: Tensor) -> Tensor:
         """Where all ranks' rows of `own` will be, once `gather` has been given each chunk of it."""
