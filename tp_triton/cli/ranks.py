@@ -3,17 +3,13 @@
 Whatever a rank prints goes to standard error, gloo's banner included. Standard output is left to the caller.
 """
 
-import multiprocessing
-import multiprocessing.forkserver
 import os
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 from unittest import mock
@@ -23,6 +19,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.kernels.interpreter import INTERPRETED
+from tp_triton.tuning import processes
+from tp_triton.tuning.processes import handling
 
 MAX_LOCAL_RANKS = 16
 Result = TypeVar("Result")
@@ -92,14 +90,6 @@ def _raised(rank: int, error: BaseException) -> tuple[str, str]:
     return f"rank {rank} raised {type(error).__name__}: {error}", traceback.format_exc()
 
 
-def _exit_after(waiting: Callable[[], object]) -> None:
-    def watch() -> None:
-        waiting()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def _join(function: Callable[[DeviceMesh], Result], ranks: int, backend: str) -> Result | None:
     rank, launcher = int(os.environ["RANK"]), os.getppid()
 
@@ -107,13 +97,13 @@ def _join(function: Callable[[DeviceMesh], Result], ranks: int, backend: str) ->
         while os.getppid() == launcher:
             time.sleep(0.5)
 
-    _exit_after(orphaned)
+    processes.exit_after(orphaned)
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         # A handler in Python would not run while the rank waits in a collective.
-        with _handling(signal.SIG_DFL, signal.SIGINT):
+        with handling(signal.SIG_DFL, signal.SIGINT):
             result = _finished(function, _mesh(rank, int(os.environ["LOCAL_RANK"]), ranks, backend, "env://"))
             dist.barrier()
             dist.destroy_process_group()
@@ -126,28 +116,15 @@ def _join(function: Callable[[DeviceMesh], Result], ranks: int, backend: str) ->
 
 
 def _serve(pipe: Connection, rank: int, ranks: int, backend: str, address: str, environment: dict[str, str]) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    _exit_after(parent.join)
-    os.dup2(2, 1)
+    processes.become_child()
     os.environ.update(environment)
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    torch.set_num_threads(max(1, processes.cores() // ranks))
     try:
         result = _finished(pipe.recv(), _mesh(rank, rank, ranks, backend, address))
         pipe.send((None, result if rank == 0 else None))
     except BaseException as error:
         pipe.send((_raised(rank, error), None))
-    parent.join()  # a rank that left now would break the others' connections, and they would seem to be the cause
-
-
-@contextmanager
-def _handling(handler: Any, *signals: signal.Signals) -> Iterator[None]:
-    before = [signal.signal(number, handler) for number in signals]
-    try:
-        yield
-    finally:
-        for number, old in zip(signals, before):
-            signal.signal(number, old)
+    time.sleep(1e9)  # a rank that left now would break the others' connections, and they would seem to be the cause
 
 
 def _start(function: Callable[[DeviceMesh], Result], ranks: int, backend: str, timeout: float | None) -> Result:
@@ -155,13 +132,10 @@ def _start(function: Callable[[DeviceMesh], Result], ranks: int, backend: str, t
         print(f"{signal.Signals(number).name}: stopping all {ranks} ranks", file=sys.stderr)
         raise SystemExit(128 + number)
 
-    context = multiprocessing.get_context("forkserver")  # imports torch once for all ranks
-    context.set_forkserver_preload([__name__])
-    with _handling(signal.SIG_IGN, signal.SIGINT):  # inherited, so that Ctrl-C is this process's to report
-        multiprocessing.forkserver.ensure_running()
+    context = processes.context()
     workers: dict[Any, Any] = {}
     # The ranks meet through a file, and so need no port that another command could hold.
-    with tempfile.TemporaryDirectory(prefix="tp-triton-") as folder, _handling(stop, signal.SIGINT, signal.SIGTERM):
+    with tempfile.TemporaryDirectory(prefix="tp-triton-") as folder, handling(stop, signal.SIGINT, signal.SIGTERM):
         try:
             for rank in range(ranks):
                 ours, theirs = context.Pipe()

@@ -1,0 +1,63 @@
+"""The flags that the commands share, and their limits."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from math import gcd
+
+import torch
+
+from tp_triton.kernels.activation import ACTIVATIONS
+from tp_triton.models.sizes import Sizes, model_sizes
+
+MAX_RANKS, MAX_WIDTH, MAX_TOKENS = 1024, 2**20, 2**24
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_SIZE_FLAGS = ("intermediate", "heads", "kv_heads", "activation", "gated")
+
+
+def count(limit: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and 1 <= int(text) <= limit):
+            raise ArgumentTypeError(f"must be a whole number from 1 to {limit}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def add_dtype(parser: ArgumentParser, default: str | None = "bfloat16", about: str = "default: bfloat16") -> None:
+    parser.add_argument(
+        "--dtype", type=lambda text: _SHORT_DTYPES.get(text, text), choices=DTYPES, default=default, help=about
+    )
+
+
+def add_sizes(parser: ArgumentParser) -> None:
+    source, width = parser.add_mutually_exclusive_group(required=True), count(MAX_WIDTH)
+    source.add_argument("--model", metavar="NAME", help="a Hugging Face name or folder; only its config is read")
+    source.add_argument("--hidden", type=width, metavar="H", help="the hidden size")
+    parser.add_argument("--intermediate", type=width, metavar="N", help="the MLP's width (default: 4 H)")
+    parser.add_argument("--heads", type=width, metavar="N", help="default: as many as make heads of up to 128")
+    parser.add_argument("--kv-heads", type=width, metavar="N", help="default: --heads")
+    parser.add_argument("--gated", action="store_true", help="as in Llama: a gated MLP, RMSNorm and no biases")
+    parser.add_argument("--activation", choices=ACTIVATIONS, help="default: gelu, or silu if gated")
+    add_dtype(parser)
+
+
+def sizes_of(arguments: Namespace) -> Sizes:
+    if arguments.model is not None:
+        if given := [f"--{flag.replace('_', '-')}" for flag in _SIZE_FLAGS if getattr(arguments, flag)]:
+            raise ValueError(f"--model sets every size, so it cannot go with {', '.join(given)}")
+        sizes = model_sizes(arguments.model)
+    else:
+        hidden, gated = arguments.hidden, arguments.gated
+        heads = arguments.heads or hidden // gcd(hidden, 128)
+        if hidden % heads:
+            raise ValueError(f"a hidden size of {hidden} does not divide into {heads} heads")
+        sizes = Sizes(
+            hidden, arguments.intermediate or 4 * hidden, heads, arguments.kv_heads or heads, hidden // heads, 1, 0,
+            arguments.activation or ("silu" if gated else "gelu"), gated, not gated, "rms" if gated else "layer",
+        )  # fmt: skip
+    if sizes.heads % sizes.kv_heads:
+        raise ValueError(f"{sizes.heads} heads are not a multiple of {sizes.kv_heads} KV heads")
+    if (widest := max(sizes.hidden, sizes.intermediate, sizes.heads * sizes.head_dim)) > MAX_WIDTH:
+        raise ValueError(f"a layer {widest} wide is past the limit of {MAX_WIDTH}")
+    return sizes

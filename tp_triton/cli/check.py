@@ -1,0 +1,167 @@
+"""Run layers or a whole model on real ranks through the Triton kernels, and compare with a float64 dense reference."""
+
+import copy
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import tp_triton as tp
+from tp_triton import agreement, profiles, reference, schedule
+from tp_triton.backend import backend_for
+from tp_triton.cli import ranks, text
+from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, count
+from tp_triton.kernels.config import cdiv
+from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.sharding import local
+from tp_triton.tuning import link
+from tp_triton.tuning.shard import Shard
+from tp_triton.tuning.timer import time_us
+
+# Hidden size, heads and sequence length. The smaller has two chunks that are past the small-batch kernels' rows.
+_SHAPES = {"cpu": (128, 8, 72), "cuda": (1024, 16, 520)}
+_TIMED, _TIMED_TOKENS = Sizes(8192, 32768, 64, 64, 128, 1, 0, "gelu", False, True, "layer"), 8192
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    about = f"ranks; up to {ranks.MAX_LOCAL_RANKS} without torchrun (default: torchrun's, or one a GPU and at least 2)"
+    parser.add_argument("--tp", type=count(MAX_RANKS), metavar="N", help=about)
+    parser.add_argument("--model", metavar="NAME", help="a Hugging Face name or folder, in place of the seeded layers")
+    add_dtype(parser, None, "default: bfloat16, or float32 for a model")
+
+
+def run(arguments: Namespace) -> dict[str, Any] | None:
+    count = arguments.tp or ranks.launched_ranks() or max(2, torch.cuda.device_count())
+    if arguments.model is not None:
+        model_sizes(arguments.model)  # a bad name or family is refused once, before any rank starts
+    dtype = arguments.dtype or ("bfloat16" if arguments.model is None else "float32")
+    return ranks.run(partial(on_ranks, arguments.model, dtype), count)
+
+
+def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh) -> dict[str, Any]:
+    device, count = torch.device(mesh.device_type), mesh.size()
+    if model is None:
+        checks = _layers(mesh, DTYPES[dtype])
+    else:
+        from tp_triton.cli.check_model import check_model  # it imports transformers, which is optional
+
+        checks = {model: check_model(model, mesh, DTYPES[dtype])}
+    report = {
+        "passed": all(check["passed"] for check in checks.values()),
+        "backend": backend_for(device).name,
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
+        "tp": count,
+        "link": "nccl" if "nccl" in torch.distributed.get_backend(mesh.get_group()) else "gloo",
+        "shared_gpus": ranks.shares_gpus(count),
+        "dtype": dtype,
+        "checks": checks,
+    }
+    if report["passed"] and report["link"] == "nccl" and count > 1 and not report["shared_gpus"]:
+        report["overlap"] = overlap_gain(mesh, Shard(_TIMED, count, torch.bfloat16), _TIMED_TOKENS)
+    return report
+
+
+def overlap_gain(mesh: DeviceMesh, shard: Shard, tokens: int) -> list[dict[str, Any]]:
+    """The schedule that `chunks=None` takes on this machine, against one chunk."""
+    profile = profiles.decode(agreement.agreed_profile(mesh.get_group(), mesh.device_type))
+    timer, rows = partial(time_us, device=mesh.device_type, graph=False), []
+    for layer in ("mlp", "block"):
+        chosen = schedule.plan(shard.work(layer), tokens, None, profile).sizes
+        row = link.race(mesh, shard, layer, tokens, [chosen], profile, timer)
+        if (us := row["times_us"].get(str(list(chosen)))) is not None:  # a loss is reported too
+            row |= {"chunks": list(chosen), "us": us}
+        rows.append(row)
+    return rows
+
+
+def _layers(mesh: DeviceMesh, dtype: torch.dtype) -> dict[str, dict[str, Any]]:
+    hidden, heads, length = _SHAPES[mesh.device_type]
+    llama: dict[str, Any] = dict(norm="rms", gated=True, num_kv_heads=heads // 2, rope_theta=1e4, bias=False)
+    shared: dict[str, Any] = dict(mesh=mesh, chunks=2, device=mesh.device_type, dtype=dtype)
+    torch.manual_seed(0)  # the dense layers and the data are drawn on the CPU, alike on every rank
+    x, dy = torch.randn(2, 2, cdiv(length, mesh.size()) * mesh.size(), hidden).to(mesh.device_type, dtype)
+    dense = [
+        reference.MLP(hidden, 4 * hidden),
+        reference.Block(hidden, heads, 4 * hidden),
+        reference.Block(hidden, heads, 3 * hidden, **llama),
+    ]
+    ours = {
+        "MLP": tp.ParallelMLP(hidden, **shared),
+        "block": tp.ParallelBlock(hidden, heads, **shared),
+        "SwiGLU block, sequence parallel": tp.ParallelBlock(
+            hidden, heads, 3 * hidden, sequence_parallel=True, **llama, **shared
+        ),
+    }
+    return {name: _compare(ours[name], layer.to(x.device, dtype), x, dy, mesh) for name, layer in zip(ours, dense)}
+
+
+def _compare(ours: Any, dense: nn.Module, x: Tensor, dy: Tensor, mesh: DeviceMesh) -> dict[str, Any]:
+    ours.load_state_dict(dense.state_dict())
+    marks: list[int] = []
+
+    def call(x: Tensor) -> Tensor:
+        """Marks where the layer's own collectives start and stop, forward and then backward."""
+        mark: Callable[..., None] = lambda *_: marks.append(len(trace.collectives))  # noqa: E731
+        x = tp.split_sequence(x, mesh) if ours.sequence_parallel else x.view_as(x)
+        mark()
+        y = ours(x)
+        mark()
+        y.register_hook(mark)
+        x.register_hook(mark)
+        return tp.gather_sequence(y, mesh) if ours.sequence_parallel else y
+
+    with tp.explain() as trace:
+        mine = reference.results(ours, x, dy, call)
+    plain = reference.results(reference.split_over(dense, mesh.size()), x, dy)
+    exact = reference.results(reference.split_over(copy.deepcopy(dense).double(), 1), x.double(), dy)
+    held = sum(local(parameter).numel() for parameter in ours.parameters())
+    # A replicated result can be wrong on one rank alone, so each counts at its worst.
+    everyone = agreement.exchange(mesh.get_group(), (reference.judge_all(mine, plain, exact), held), "the check")
+    errors = {}
+    for name in exact:
+        worst = max((reference.Verdict(*theirs[name]) for theirs, _ in everyone), key=lambda v: (not v.passed, v.ours))
+        errors[name] = worst._asdict() | {"passed": worst.passed}
+    phases = {"forward": trace.collectives[marks[0] : marks[1]], "backward": trace.collectives[marks[2] : marks[3]]}
+    return {
+        "passed": all(error["passed"] for error in errors.values()),
+        "errors": errors,
+        "weights": {"dense": sum(p.numel() for p in dense.parameters()), "ranks": [held for _, held in everyone]},
+        "collectives": {phase: [event._asdict() for event in events] for phase, events in phases.items()},
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    where = f"{report['tp']} rank(s) {'sharing' if report['shared_gpus'] else 'on'} {report['device']}"
+    parts = [f"{where}, over {report['link']}; {report['backend']}, {report['dtype']}"]
+    parts += [_render_check(name, check) for name, check in report["checks"].items()]
+    if "overlap" in report:
+        parts.append(
+            f"What overlap gains forward at hidden {_TIMED.hidden}, measured\n{text.overlap(report['overlap'])}"
+        )
+    return "\n\n".join([*parts, "PASSED" if report["passed"] else "FAILED"])
+
+
+def _render_check(name: str, check: dict[str, Any]) -> str:
+    errors = [
+        (
+            what,
+            *(f"{error[side]:.1e}" for side in ("ours", "pytorch", "limit")),
+            "ok" if error["passed"] else "MISMATCH",
+        )
+        for what, error in check["errors"].items()
+    ]
+    dense, held = check["weights"]["dense"], check["weights"]["ranks"]
+    facts = [("weights", ", ".join(f"{count:,} ({count / dense:.0%})" for count in held) + f" of {dense:,}")]
+    for phase, events in check["collectives"].items():
+        kinds = Counter(event["kind"] for event in events)
+        totals = {kind: sum(event["nbytes"] for event in events if event["kind"] == kind) for kind in kinds}
+        issued = [f"{calls} {kind} ({text.size(totals[kind])} in all)" for kind, calls in kinds.items()]
+        facts.append((phase, ", ".join(issued) or "no collectives"))
+    facts += [(key.replace("_", " "), repr(check[key])) for key in ("text", "dense_text") if key in check]
+    header = ("error against float64", "ours", "PyTorch", "limit", "")
+    return f"{name}\n{text.table([header, *errors], '<>>><')}\n{text.table(facts, '<<')}"

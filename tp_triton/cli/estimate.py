@@ -1,0 +1,160 @@
+"""Model whether to shard a transformer layer, and how far: its memory, traffic and time. Needs no GPU."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from tp_triton import cost, profiles, schedule
+from tp_triton.cli import text
+from tp_triton.cli.arguments import DTYPES, MAX_RANKS, MAX_TOKENS, add_sizes, count, sizes_of
+from tp_triton.kernels.config import cdiv
+from tp_triton.nn.heads import Heads
+from tp_triton.profiles import LINKS, Profile
+from tp_triton.tuning.shard import Shard
+
+_RATES = (0.001, 100_000)  # gigabytes a second
+_COLUMNS = 72
+
+
+def _rate(given: str) -> float:
+    if not _RATES[0] <= float(given) <= _RATES[1]:
+        raise ArgumentTypeError(f"must be from {_RATES[0]} to {_RATES[1]} gigabytes a second, not {given!r}")
+    return float(given)
+
+
+_rate.__name__ = "rate"  # argparse's word for it in an error
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_sizes(parser)
+    parser.add_argument(
+        "--tokens", type=count(MAX_TOKENS), default=8192, metavar="M", help="batch times sequence (default: 8192)"
+    )
+    parser.add_argument("--tp", type=count(MAX_RANKS), default=8, metavar="T", help="ranks (default: 8)")
+    link, presets = parser.add_mutually_exclusive_group(), ", ".join(f"{n} {r:g} GB/s" for n, (r, _) in LINKS.items())
+    link.add_argument("--link", choices=LINKS, help=f"a preset: {presets} (default: nvlink)")
+    link.add_argument(
+        "--link-gbps", type=_rate, metavar="G", help="the link's rate in gigaBYTES a second, not gigabits"
+    )
+
+
+def bytes_per_layer(shard: Shard, tokens: int) -> int:
+    """What a rank sends on a ring for a block's four all-reduces: two forward and two backward."""
+    message = shard.work("block").message_bytes("all_reduce", tokens)
+    return round(profiles.ring_bytes("all_reduce", 4 * message, shard.ranks))
+
+
+def memory(shard: Shard, tokens: int) -> dict[str, int]:
+    """Bytes on the fullest rank: a block's weights, and what it keeps for backward."""
+    sizes, (q, kv, stripe) = shard.sizes, shard.widths()
+    held_kv = (
+        kv if Heads.of(sizes.heads, sizes.kv_heads, shard.ranks, 0).kv_sharded else sizes.kv_heads * sizes.head_dim
+    )
+    stripes = stripe * (1 + sizes.gated)
+    matrices = sizes.hidden * (2 * q + 2 * held_kv + stripes + stripe)
+    biases = (q + 2 * held_kv + stripes + 2 * sizes.hidden) * sizes.bias
+    weights = (matrices + biases + (4 if sizes.norm == "layer" else 2) * sizes.hidden) * shard.dtype.itemsize
+    # The input and output of both norms; queries, keys, values and attention's output; the pre-activations.
+    saved = tokens * (4 * sizes.hidden + 2 * q + 2 * kv + stripes) * shard.dtype.itemsize
+    embedding = cdiv(sizes.vocab, shard.ranks) * sizes.hidden * shard.dtype.itemsize
+    return {"layer_weights": weights, "layer_saved": saved, "model_weights": sizes.layers * weights + embedding}
+
+
+def forward(shard: Shard, tokens: int, profile: Profile) -> dict[str, Any]:
+    """The block's GEMMs and all-reduces. The attention core is left out, since it depends on the sequence's length."""
+    work, (q, kv, _) = shard.work("block"), shard.widths()
+    qkv_us = sum(cost.gemm_us(tokens, n, work.hidden, work.itemsize, profile.sms, profile)[0] for n in (q, kv, kv))
+    sizes, reason = schedule.plan(work, tokens, None, profile)
+    serial = cost.timeline(work, (tokens,), profile)
+    busy = {lane: sum(s.end_us - s.start_us for s in serial if s.lane == lane) for lane in ("compute", "link")}
+    return {
+        "compute_ms": (qkv_us + busy["compute"]) / 1e3,
+        "link_ms": busy["link"] / 1e3,
+        "serial_ms": (qkv_us + cost.total_us(work, (tokens,), profile)) / 1e3,
+        "overlapped_ms": (qkv_us + cost.total_us(work, sizes, profile)) / 1e3,
+        "chunks": list(sizes),
+        "reason": reason,
+        "timeline": [span._asdict() for span in cost.timeline(work, sizes, profile)],
+    }
+
+
+def run(arguments: Namespace) -> dict[str, Any]:
+    shard, tokens = Shard(sizes_of(arguments), arguments.tp, DTYPES[arguments.dtype]), arguments.tokens
+    preset = arguments.link or "nvlink"
+    gbps = arguments.link_gbps or LINKS[preset][0]
+
+    def profile(ranks: int) -> Profile:
+        if arguments.link_gbps is None:
+            return profiles.preset(preset, ranks)
+        return profiles.flat_link(gbps, LINKS[preset][1], ranks, f"a ring at {gbps:g} GB/s")
+
+    scaling = []
+    for ranks in sorted({shard.ranks, *(2**power for power in range(max(8, shard.ranks).bit_length()))}):
+        other = shard._replace(ranks=ranks)
+        time = forward(other, tokens, profile(ranks))["overlapped_ms"]
+        scaling.append({"tp": ranks, "forward_ms": time, "memory_bytes": memory(other, tokens)})
+    modelled, sent, warnings = forward(shard, tokens, profile(shard.ranks)), bytes_per_layer(shard, tokens), []
+    if modelled["link_ms"] > modelled["compute_ms"]:
+        warnings.append(
+            f"the link dominates: forward, it takes {modelled['link_ms']:.3g} ms against {modelled['compute_ms']:.3g} "
+            "ms of compute, which no overlap can hide. Use fewer ranks, keep them within one node, and use FSDP2 or "
+            "pipelining across nodes."
+        )
+    if idle := shard.ranks - cdiv(shard.sizes.heads, cdiv(shard.sizes.heads, shard.ranks)):
+        warnings.append(f"{shard.sizes.heads} heads leave {idle} of the {shard.ranks} ranks idle in attention.")
+    return {
+        "sizes": shard.sizes._asdict(),
+        "tokens": tokens,
+        "tp": shard.ranks,
+        "dtype": arguments.dtype,
+        "link": profile(shard.ranks).source,
+        "link_gbps": gbps,
+        "bytes_per_layer": sent,
+        "wire_ms": sent / gbps / 1e6,
+        "memory_bytes": memory(shard, tokens),
+        "modelled": modelled,
+        "scaling": scaling,
+        "warnings": warnings,
+    }
+
+
+def _timeline(spans: list[dict[str, Any]]) -> str:
+    """Each column shows the number of the chunk that holds the lane."""
+    end, lanes = max(span["end_us"] for span in spans), {lane: ["."] * _COLUMNS for lane in ("compute", "link")}
+    for span in spans:
+        start = min(round(span["start_us"] / end * _COLUMNS), _COLUMNS - 1)
+        stop = max(round(span["end_us"] / end * _COLUMNS), start + 1)
+        lanes[span["lane"]][start:stop] = str(span["chunk"]) * (stop - start)
+    rows = [(lane, "".join(cells)) for lane, cells in lanes.items()]
+    return text.table([*rows, ("", "0" + f"{end / 1e3:.3g} ms".rjust(_COLUMNS - 1))], "<<")
+
+
+def render(report: dict[str, Any]) -> str:
+    sizes, held, time, sent = report["sizes"], report["memory_bytes"], report["modelled"], report["bytes_per_layer"]
+    facts = [
+        ("weights a rank", f"{text.size(held['layer_weights'])} a layer"),
+        ("saved for backward", f"{text.size(held['layer_saved'])} a layer and rank"),
+        ("bytes a layer", f"{sent:,} ({text.size(sent)}) sent by each rank, forward and backward"),
+        ("wire time", f"{report['wire_ms']:.3g} ms at the nominal {report['link_gbps']:g} GB/s"),
+    ]
+    if sizes["layers"] > 1:
+        facts.insert(1, ("", f"{text.size(held['model_weights'])} for {sizes['layers']} layers and one embedding"))
+    times = [
+        ("compute alone", f"{time['compute_ms']:.3g} ms"),
+        ("link alone", f"{time['link_ms']:.3g} ms"),
+        ("without overlap", f"{time['serial_ms']:.3g} ms"),
+        ("with overlap", f"{time['overlapped_ms']:.3g} ms ({time['serial_ms'] / time['overlapped_ms']:.2f}x)"),
+    ]
+    scaling: list[Any] = [("ranks", "weights a layer", "saved a layer", "forward, ms", "over one GPU")]
+    for row in report["scaling"]:
+        nbytes = [text.size(row["memory_bytes"][name]) for name in ("layer_weights", "layer_saved")]
+        gain = report["scaling"][0]["forward_ms"] / row["forward_ms"]
+        scaling.append((row["tp"], *nbytes, f"{row['forward_ms']:.3g}", f"{gain:.2f}x"))
+    parts = [
+        f"Hidden {sizes['hidden']}, intermediate {sizes['intermediate']}, {sizes['heads']} heads, {report['tokens']} "
+        f"tokens in {report['dtype']}, on {report['tp']} ranks\n{text.table(facts, '<<')}",
+        f"Modelled, not measured: a layer's forward pass without the attention core (H100s; {report['link']})\n"
+        + text.table(times, "<<"),
+        f"Modelled schedule from o_proj on, in chunks of {time['chunks']} tokens\n{_timeline(time['timeline'])}",
+        f"Modelled on this link at other rank counts\n{text.table(scaling, '>>>>>')}",
+    ]
+    return "\n\n".join(parts + [f"Warning: {warning}" for warning in report["warnings"]])

@@ -1,0 +1,119 @@
+"""Time kernel configurations for a layer's shapes, and under torchrun the link too. Layers then use the results."""
+
+import socket
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton import profiles, tables
+from tp_triton.agreement import exchange
+from tp_triton.cli import ranks, text
+from tp_triton.cli.arguments import DTYPES, MAX_RANKS, MAX_TOKENS, add_sizes, count, sizes_of
+from tp_triton.kernels.device import card_of
+from tp_triton.profiles import Profile
+from tp_triton.tuning import link, tuner
+from tp_triton.tuning.shard import Shard
+from tp_triton.tuning.timer import Timer, time_us
+from tp_triton.tuning.trial import WRONG
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_sizes(parser)
+    parser.add_argument(
+        "--tp", type=count(MAX_RANKS), metavar="T", help="ranks to tune for (default: torchrun's, or 1)"
+    )
+    parser.add_argument(
+        "--tokens", type=count(MAX_TOKENS), nargs="+", default=[16, 64, 2048, 8192], metavar="M",
+        help="tokens a call, over all sequences and ranks (default: 16 64 2048 8192)",
+    )  # fmt: skip
+    parser.add_argument("--sequence-parallel", action="store_true", help="tune for sequence-parallel layers")
+
+
+def run(arguments: Namespace) -> dict[str, Any] | None:
+    tp, tokens = arguments.tp or ranks.launched_ranks() or 1, sorted(set(arguments.tokens))
+    shard = Shard(sizes_of(arguments), tp, DTYPES[arguments.dtype], arguments.sequence_parallel and tp > 1)
+    if shard.sequence_parallel and (uneven := [count for count in tokens if count % tp]):
+        raise ValueError(f"under sequence parallelism, {uneven[0]} tokens do not split evenly over {tp} ranks")
+    if not torch.cuda.device_count():
+        raise ValueError(
+            "tuning times kernels on a CUDA GPU, and there is none here. `estimate` and `check` need none."
+        )
+    if (ranks.launched_ranks() or 1) > 1:
+        if ranks.shares_gpus(tp):
+            raise ValueError(
+                "ranks that share a GPU cannot time a link: start one rank a GPU, or tune without torchrun"
+            )
+        return ranks.run(partial(on_ranks, shard, tokens), tp)
+    device = torch.device("cuda")
+    tuner.check_memory(shard, tokens, device)
+    return _report(device, tuner.tune(shard, tokens, device))
+
+
+def on_ranks(shard: Shard, tokens: Sequence[int], mesh: DeviceMesh, timer: Timer | None = None) -> dict[str, Any]:
+    """The link comes first, since it decides the chunks, and they the GEMMs' sizes."""
+    device, group = torch.device(mesh.device_type), mesh.get_group()
+    tuner.check_memory(shard, tokens, device)
+    names = exchange(group, socket.gethostname(), "tuning")
+    card, hosts = card_of(device), len(set(names))
+    leads = names.index(names[group.rank()]) == group.rank()  # one rank a host writes its table
+    eager = timer or partial(time_us, device=device, graph=False)  # launching is part of what a schedule costs
+    gemms: list[dict[str, Any]] = []
+
+    def settle(profile: Profile) -> bool:
+        stored = not leads or tables.store(links={tables.link_key(card, shard.ranks, hosts): profile})
+        if leads:
+            gemms.extend(tuner.tune(shard, tokens, device, timer, profile, {row["key"] for row in gemms}))
+        dist.all_reduce(torch.zeros(1), group=group)  # on the CPU, so that the waiting ranks leave their GPUs idle
+        tables.loaded.cache_clear()
+        return stored
+
+    # Rank 0's, whatever the others' tables hold.
+    known = exchange(group, tuner.known_profile(card, shard.ranks, hosts).encode(), "tuning")[0]
+    profile = link.measure_link(mesh, profiles.decode(known), eager)
+    settle(profile)
+    profile, schedules = link.confirm_schedules(mesh, shard, tokens, profile, eager)
+    stored = settle(profile)  # a winner's chunks may be of a size that is not tuned yet
+    curves = [
+        {"bytes": nbytes, "all_reduce_us": us, "reduce_scatter_us": scatter_us}
+        for (nbytes, us), (_, scatter_us) in zip(profile.all_reduce, profile.scatter)
+    ]
+    return _report(device, gemms, stored) | {"link": curves, "schedules": schedules}
+
+
+def _report(device: torch.device, gemms: list[dict[str, Any]], stored: bool = True) -> dict[str, Any]:
+    stored = stored and all(row["stored"] for row in gemms)
+    right = not any(why.startswith(WRONG) for row in gemms for why in row["rejected"].values())
+    found = {"device": card_of(device).name, "table": str(tables.user_path()), "stored": stored, "gemms": gemms}
+    return {"passed": stored and right, **found}
+
+
+def render(report: dict[str, Any]) -> str:
+    rows: list[Sequence[object]] = [("m x n x k", "layout", "epilogue", "SMs", "default", "tuned", "cuBLAS", "in use")]
+    wrong = []
+    for row in report["gemms"]:
+        shape, epilogue = f"{row['m']} x {row['n']} x {row['k']}", row["epilogue"] + " (gate, up)" * (row["ways"] > 1)
+        times = [f"{row[name]:.1f}" for name in ("default_us", "tuned_us", "cublas_us")]
+        rows.append(
+            (shape, row["layout"], epilogue, row["sms"], *times, "cuBLAS" if row["use_cublas"] else row["tuned"])
+        )
+        wrong += [
+            f"{shape} {epilogue}, {name}: {why}" for name, why in row["rejected"].items() if why.startswith(WRONG)
+        ]
+    parts = [f"GEMMs with their epilogues, measured on {report['device']}, in us\n{text.table(rows, '><<>>>><')}"]
+    if "link" in report:
+        points = [
+            (text.size(p["bytes"]), f"{p['all_reduce_us']:.0f}", f"{p['reduce_scatter_us']:.0f}")
+            for p in report["link"]
+        ]
+        curve = text.table([("message", "all-reduce", "reduce-scatter"), *points], ">>>")
+        parts.append(f"The link, measured, in us\n{curve}")
+        parts.append(f"What overlap gains forward, measured on the slowest rank\n{text.overlap(report['schedules'])}")
+    if wrong:
+        parts.append("\n  ".join(["These configurations were left out. That is a bug in tp-triton or Triton:", *wrong]))
+    parts.append(f"{'Saved to' if report['stored'] else 'NOT SAVED: could not write'} {report['table']}")
+    return "\n\n".join(parts)

@@ -1,0 +1,95 @@
+"""What only real ranks can measure: the link's curve, and which schedule is fastest over it.
+
+Every rank calls these together. Each choice is made from figures that all of them hold, so none is left waiting.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton import schedule
+from tp_triton.agreement import exchange
+from tp_triton.collectives import Kind, Link
+from tp_triton.profiles import Curve, Profile
+from tp_triton.tuning.shard import Shard, unplugged
+from tp_triton.tuning.timer import Timer
+
+MESSAGE_BYTES = (2**12, 2**16, 2**18, *(2**power for power in range(20, 29)))
+_SCHEDULES = 4  # of the model's best, besides one chunk
+
+
+def _slowest(mesh: DeviceMesh, us: float) -> float:
+    return max(exchange(mesh.get_group(), us, "a timing"))
+
+
+def measure_link(mesh: DeviceMesh, base: Profile, timer: Timer, sizes: Sequence[int] = MESSAGE_BYTES) -> Profile:
+    """`base`, with measured curves."""
+    link = Link(mesh.get_group())
+
+    def curve(kind: Kind) -> Curve:
+        points = []
+        for nbytes in sizes:
+            whole = torch.randn(link.ranks, nbytes // 2 // link.ranks, dtype=torch.bfloat16, device=mesh.device_type)
+            out = whole if kind == "all_reduce" else torch.empty_like(whole[:1])
+            points.append((whole.nbytes, _slowest(mesh, timer(partial(link.run, kind, out, whole)))))
+        return tuple(points)
+
+    source = "link measured by tp-triton tune"
+    return replace(base, source=source, all_reduce=curve("all_reduce"), scatter=curve("reduce_scatter"))
+
+
+def race(
+    mesh: DeviceMesh,
+    shard: Shard,
+    layer: str,
+    tokens: int,
+    options: Sequence[tuple[int, ...]],
+    base: Profile,
+    timer: Timer,
+) -> dict[str, Any]:
+    """The layer's forward pass in one chunk, and under each of `options`, by the slowest rank's time."""
+    key, whole, group = schedule.key(shard.work(layer), tokens), (schedule.bucket(tokens),), mesh.get_group()
+    inputs, times, failures = None, {}, {}
+    for sizes in dict.fromkeys([whole, *options]):
+        profile, failure = replace(base, confirmed=((key, sizes),)), None
+        try:  # first with nothing sent: a rank that raised between collectives would leave the others in one
+            inputs = inputs or shard.inputs(layer, tokens, mesh.device_type)
+            with unplugged(shard.ranks) as silent:
+                timer(partial(shard.run, layer, inputs, silent, profile))
+        except Exception as error:
+            failure = f"rank {mesh.get_rank()} raised {type(error).__name__}: {error}"
+        if failed := [theirs for theirs in exchange(group, failure, "a schedule's trial") if theirs]:
+            failures[str(list(sizes))] = failed[0]
+        else:
+            assert inputs is not None
+            times[sizes] = _slowest(mesh, timer(partial(shard.run, layer, inputs, group.group_name, profile)))
+    if whole not in times:
+        raise RuntimeError(f"the {layer} does not run at {tokens} tokens: {failures[str(list(whole))]}")
+    best = min(times, key=times.__getitem__)
+    return {
+        "key": key,
+        "layer": layer,
+        "tokens": tokens,
+        "one_chunk_us": times[whole],
+        "chunks": list(best),
+        "us": times[best],
+        "times_us": {str(list(sizes)): us for sizes, us in times.items()},
+        "rejected": failures,
+    }
+
+
+def confirm_schedules(
+    mesh: DeviceMesh, shard: Shard, tokens: Sequence[int], profile: Profile, timer: Timer
+) -> tuple[Profile, list[dict[str, Any]]]:
+    """Races the model's best schedules. Returns `profile` with the winners added, and a row for each race."""
+    rows = []
+    for count in tokens:
+        for layer in ("row", "mlp", "block") if count > schedule.TILE_ROWS else ():
+            ranked = schedule.candidates(shard.work(layer), schedule.bucket(count), profile)[:_SCHEDULES]
+            rows.append(race(mesh, shard, layer, count, [sizes for _, sizes in ranked], profile, timer))
+    confirmed = dict(profile.confirmed) | {row["key"]: tuple(row["chunks"]) for row in rows}
+    return replace(profile, confirmed=tuple(confirmed.items())), rows

@@ -1,0 +1,52 @@
+"""Child processes that start fast, leave Ctrl-C and standard output to their parent, and never outlive it."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.context import ForkServerContext
+from typing import Any
+
+
+def context() -> ForkServerContext:
+    """Forks from a server that has imported torch once, and that has no CUDA context even if this process has."""
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload([__name__])
+    with handling(signal.SIG_IGN, signal.SIGINT):  # the server inherits this, and so do its children
+        multiprocessing.forkserver.ensure_running()
+    return forking
+
+
+def become_child() -> None:
+    """A child's first call."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    exit_after(parent.join)
+    os.dup2(2, 1)
+
+
+def exit_after(waiting: Callable[[], object]) -> None:
+    """Ends this process once `waiting` returns, whatever its main thread is blocked in."""
+
+    def watch() -> None:
+        waiting()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def handling(handler: Any, *signals: signal.Signals) -> Iterator[None]:
+    before = [signal.signal(number, handler) for number in signals]
+    try:
+        yield
+    finally:
+        for number, old in zip(signals, before):
+            signal.signal(number, old)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))

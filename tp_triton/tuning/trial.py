@@ -1,0 +1,68 @@
+"""One GEMM under one configuration: running it, and judging what it wrote."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tp_triton import reference, twin
+from tp_triton.kernels.config import Config, Problem
+from tp_triton.kernels.launch import describe, launch_gemm
+from tp_triton.tuning.shard import Gemm
+
+WRONG = "wrong result: "
+
+
+class Trial(NamedTuple):
+    """What the search hands to its timer. No `config` means cuBLAS and PyTorch's epilogue, as a layer runs them."""
+
+    gemm: Gemm
+    config: Config | None
+    sms: int
+
+    @property
+    def problem(self) -> Problem:
+        return describe(self.gemm.a, self.gemm.b, self.gemm.epilogue, self.gemm.b_up)
+
+    def __call__(self) -> None:
+        if self.config is None:
+            twin.matmul(*self.gemm[:5])
+        else:
+            launch_gemm(*self.gemm[:5], self.problem, self.config, self.sms)
+
+
+def with_random_data(gemm: Gemm, device: torch.device) -> Gemm:
+    """Products have unit variance, which is where the activations bend."""
+
+    def random(name: str, like: Tensor) -> Tensor:
+        tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        return tensor.normal_(std=like.shape[0] ** -0.5 if name in ("b", "b_up") else 1.0)
+
+    return gemm.map(random)
+
+
+def bytes_needed(gemm: Gemm) -> int:
+    """To judge it: each tensor, its wider copy, PyTorch's results, and the float64 temporaries of the comparison."""
+    return 4 * sum(tensor.nbytes for tensor in gemm.tensors().values()) + 32 * gemm.out.numel()
+
+
+class Judge:
+    """Holds trials of one GEMM to the accuracy rule. fp32 is exact enough for 16-bit operands, and fast on any card."""
+
+    def __init__(self, gemm: Gemm) -> None:
+        wide = torch.float32 if gemm.a.itemsize == 2 else torch.float64
+        self.exact = self._results(Trial(gemm.map(lambda _, tensor: tensor.to(wide, copy=True)), None, 0))
+        self.plain = {name: tensor.clone() for name, tensor in self._results(Trial(gemm, None, 0)).items()}
+
+    @staticmethod
+    def _results(trial: Trial) -> dict[str, Tensor]:
+        results = trial.gemm.results()
+        for tensor in results.values():
+            tensor.fill_(torch.nan)  # or what a kernel leaves unwritten would hold the last one's answer
+        trial()
+        return results
+
+    def fault(self, trial: Trial) -> str | None:
+        verdicts = reference.judge_all(self._results(trial), self.plain, self.exact, trial.gemm.a.dtype)
+        faults = [f"{name} is off by {v.ours:.2g}, past {v.limit:.2g}" for name, v in verdicts.items() if not v.passed]
+        return WRONG + "; ".join(faults) if faults else None
