@@ -1,6 +1,10 @@
 """Tensor-parallel transformer layers for PyTorch. The names below are the whole public interface."""
 
 from tp_triton.checkpoint import full_state_dict
+from tp_triton.models.load import load_pretrained
+from tp_triton.models.parallelize import parallelize
+from tp_triton.models.report import sharding_report
+from tp_triton.models.save import save_pretrained
 from tp_triton.nn.attention import ParallelAttention
 from tp_triton.nn.block import ParallelBlock
 from tp_triton.nn.dropout import Dropout
@@ -25,6 +29,10 @@ __all__ = [
     "full_state_dict",
     "gather_sequence",
     "linear",
+    "load_pretrained",
+    "parallelize",
+    "save_pretrained",
+    "sharding_report",
     "split_sequence",
     "vocab_parallel_cross_entropy",
 ]

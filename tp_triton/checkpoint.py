@@ -1,5 +1,6 @@
 """Dense state in and out of sharded modules."""
 
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,44 +11,62 @@ from tp_triton.sharding import Split
 
 def splits_of(module: nn.Module) -> dict[str, Split]:
     """How the module's own parameters split. One that is not listed has its dense shape."""
-    return getattr(module, "splits", {})
+    splits = vars(module).get("splits")  # on a module that is not ours, it could be anything
+    return splits if isinstance(splits, dict) and all(isinstance(s, Split) for s in splits.values()) else {}
+
+
+def split_of(module: nn.Module, name: str) -> Split:
+    return splits_of(module).get(name) or Split(tuple(getattr(module, name).shape))
+
+
+def shard_like(dense: Tensor, module: nn.Module, name: str) -> Tensor:
+    """`dense`, shaped and placed as the module's tensor `name` is. Only this rank's slice is read, and nothing sent."""
+    split, like = split_of(module, name), getattr(module, name)
+    whole = split.from_dense(dense) if dense.shape == (split.dense_shape or split.shape) else dense
+    if not isinstance(like, DTensor):
+        return whole
+    if splits_of(module) and like.device_mesh == module.mesh:
+        return split.distribute(whole, like.device_mesh)
+    # FSDP2 has cut it again, or the module is not ours. The result may be a view of its input.
+    return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
 def shard_dense_entries(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A `load_state_dict` pre-hook that turns dense tensors into this rank's shards. Nothing is sent."""
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+    """A `load_state_dict` pre-hook that turns dense tensors into this rank's shards."""
+    for name, _parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         value = state.get(prefix + name)
         if not isinstance(value, Tensor) or isinstance(value, DTensor):
             continue
-        split = splits_of(module).get(name) or Split(tuple(parameter.shape))
-        if value.shape == (split.dense_shape or split.shape):
-            value = split.from_dense(value)
-        elif value.shape != split.shape or split.transposed:
+        split = split_of(module, name)
+        if value.shape != (split.dense_shape or split.shape) and (value.shape != split.shape or split.transposed):
             raise RuntimeError(
                 f"size mismatch for {prefix}{name}: the state dict has {list(value.shape)}, "
                 f"and the dense layer has {list(split.dense_shape or split.shape)}"
             )
-        if isinstance(parameter, DTensor):
-            if (mesh := parameter.device_mesh) == getattr(module, "mesh", None):
-                value = split.distribute(value, mesh)
-            else:  # FSDP2 has cut it again
-                value = distribute_tensor(value.detach(), mesh, parameter.placements, src_data_rank=None)
-        state[prefix + name] = value
+        state[prefix + name] = shard_like(value, module, name)
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
     """The dense model's state dict, on every rank. A collective. Tied weights stay one tensor."""
-    state = module.state_dict(keep_vars=True)
-    splits = {
-        id(parameter): splits_of(owner).get(name)
-        for owner in module.modules()
-        for name, parameter in owner.named_parameters(recurse=False)
-    }
-    dense: dict[int, Any] = {}
-    for value in state.values():
-        if id(value) not in dense:
-            dense[id(value)] = to_dense(value, splits.get(id(value))) if isinstance(value, Tensor) else value
-    return {name: dense[id(value)] for name, value in state.items()}
+    dense = {name: value for names, value in dense_entries(module) for name in names}
+    return {name: dense[name] for name in module.state_dict(keep_vars=True)}
+
+
+def dense_entries(module: nn.Module, wanted: Container[str] | None = None) -> Iterator[tuple[list[str], Any]]:
+    """Each dense value with all its names, gathered one at a time. A collective."""
+    entries = state_entries(module)  # first: FSDP2 puts its sharded parameters back when asked for its state
+    splits = {id(getattr(owner, name)): s for owner in module.modules() for name, s in splits_of(owner).items()}
+    for names, value in entries:
+        if wanted is None or any(name in wanted for name in names):
+            yield names, to_dense(value, splits.get(id(value))) if isinstance(value, Tensor) else value
+
+
+def state_entries(module: nn.Module) -> list[tuple[list[str], Any]]:
+    """The state dict, with the names of a tied tensor together."""
+    entries: dict[int, tuple[list[str], Any]] = {}
+    for name, value in module.state_dict(keep_vars=True).items():
+        entries.setdefault(id(value), ([], value))[0].append(name)
+    return list(entries.values())
 
 
 def to_dense(tensor: Tensor, split: Split | None) -> Tensor:

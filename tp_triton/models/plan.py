@@ -40,10 +40,11 @@ class Attention:
     counts: Mapping[str, str] = field(default_factory=dict)  # attributes to set to this rank's COUNTS
     dropout: str | None = None  # the attribute, a rate or an nn.Dropout, that applies to attention weights
     head_norms: tuple[str, ...] = ()  # modules whose parameters all heads share
+    others: tuple[str, ...] = ()  # modules with parameters that act before or after the projections
 
 
 COUNTS = ("heads", "kv_heads", "groups", "width")
-WORDS = ("auto", "column", "embedding", "head", "mlp", "replicate", "row", "stripe_dropout")
+WORDS = ("auto", "column", "embedding", "head", "mlp", "row", "stripe_dropout")
 Style = str | MLP | Attention
 
 
@@ -62,7 +63,7 @@ def _style(pattern: str, value: Any) -> Style:
             f"choose from {WORDS}, or a dict whose 'style' is 'mlp' or 'attention'"
         )
     fields: dict[str, Any] = {
-        key: (item,) if key in ("qkv", "then", "head_norms") and isinstance(item, str) else item
+        key: (item,) if key in ("qkv", "then", "head_norms", "others") and isinstance(item, str) else item
         for key, item in value.items()
         if key != "style"
     }

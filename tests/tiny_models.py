@@ -1,0 +1,104 @@
+"""Tiny Hugging Face models with random weights, each beside its sharded copy."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import tp_triton as tp
+from tests.ranks import DEVICE
+from tp_triton.checkpoint import split_of, to_dense
+
+transformers = pytest.importorskip("transformers")
+
+VOCAB = 131
+_TEXT = dict(vocab_size=VOCAB, max_position_embeddings=64, pad_token_id=0, bos_token_id=1, eos_token_id=None)
+_QUIET = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+CONFIGS = {
+    "gpt2": _TEXT | dict(attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0, summary_first_dropout=0.0, n_inner=38),
+    "gpt_neox": _TEXT | dict(classifier_dropout=0.0),
+    "bert": _TEXT | _QUIET,
+    "vit": _QUIET | dict(image_size=8, patch_size=4, encoder_stride=4),
+    "llama": _TEXT | dict(hidden_size=36, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True),
+    "mistral": _TEXT | dict(num_key_value_heads=1, sliding_window=4),
+    "qwen2": _TEXT | dict(num_key_value_heads=2),
+    "qwen3": _TEXT | dict(num_attention_heads=8, num_key_value_heads=2, head_dim=6),
+}
+_TASKS = {"bert": "MaskedLM", "vit": "ImageClassification"}
+
+
+def build(family, task=None, **changes):
+    """`task` ends the name of an auto class, or is the name of a model class."""
+    sizes = dict(hidden_size=32, num_attention_heads=4, num_hidden_layers=2, intermediate_size=38)
+    config = transformers.AutoConfig.for_model(family, **sizes | CONFIGS[family] | changes)
+    task = _TASKS.get(family, "CausalLM") if task is None else task
+    auto = getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel", None)
+    model = auto.from_config(config) if auto else getattr(transformers, task)(config)
+    if model.device.type == "meta":
+        return model
+    with torch.no_grad():
+        for parameter in model.parameters():  # biases start as zeros and norms as ones, which would hide faults
+            parameter += torch.randn_like(parameter) / 8
+    return model.to(DEVICE)
+
+
+def pair(mesh, family, task=None, **changes):
+    dense = build(family, task, **changes)
+    return tp.parallelize(copy.deepcopy(dense), mesh), dense
+
+
+def batch(family="llama", rows=2, seed=0, labels=True):
+    generator = torch.Generator().manual_seed(seed)
+    if family == "vit":
+        inputs = dict(pixel_values=torch.randn(rows, 3, 8, 8, generator=generator), labels=torch.arange(rows) % 2)
+    else:
+        ids = torch.randint(2, VOCAB, (rows, 7), generator=generator)
+        inputs = dict(input_ids=ids, labels=ids)
+    return {name: value.to(DEVICE) for name, value in inputs.items() if labels or name != "labels"}
+
+
+def gradients(model):
+    """Whole, and under the dense model's names and shapes."""
+    found = {}
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None:
+            path, _, key = name.rpartition(".")
+            found[name] = to_dense(parameter.grad, split_of(model.get_submodule(path), key))
+    return found
+
+
+def assert_close(actual, expected):
+    """fp32 sums in another order, through two layers. A misplaced or unsummed shard is off by a thousand times this."""
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
+
+
+def assert_step_as_dense(ours, dense, inputs, call=None):
+    mine, theirs = (call or ours)(**inputs), dense(**inputs)
+    assert_close((mine.loss, mine.logits), (theirs.loss, theirs.logits))
+    mine.loss.backward()
+    theirs.loss.backward()
+    assert_close(gradients(ours), gradients(dense))
+
+
+def adam(model, **options):
+    """A large eps, or a gradient that is zero but for rounding would move its weight by the whole rate."""
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, eps=1e-3, **options)
+
+
+def train(model, optimizer, steps, family="llama", rows=slice(None)):
+    for step in steps:
+        model(**{name: value[rows] for name, value in batch(family, 4, step).items()}).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def grid(*names):
+    """The four ranks as a 2x2 mesh, or with three names as 2x1x2."""
+    return DeviceMesh(DEVICE, torch.arange(4).view(2, *[1] * (len(names) - 2), 2), mesh_dim_names=names)
+
+
+def wait(mesh):
+    dist.barrier(mesh.get_group())

@@ -1,0 +1,65 @@
+"""The layers that `parallelize` puts in place of a model's own."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tp_triton.nn.dropout import Dropout
+from tp_triton.nn.heads import Heads, HeadsIn, HeadsOut
+from tp_triton.nn.linear import project
+from tp_triton.sharding import Split
+
+STRIPES = "tp_triton_stripes"  # on attention's input: pairs of a projection and its result, computed together
+
+
+class Projection(HeadsIn):
+    """Into heads, for an attention module that is not ours and knows nothing of ranks.
+
+    It computes `parts` tensors one after another: 3 for GPT-2's Q, K and V. With `serves`, it is K or V for those
+    query heads. A rank with no heads gets one of zeros, since a module cannot view nothing as `[..., -1, head_dim]`.
+    """
+
+    def __init__(
+        self, in_features: int, heads: int, head_dim: int, parts: int = 1, serves: Heads | None = None, **options: Any
+    ) -> None:
+        self.parts, self.serves = parts, serves
+        used = None if serves is None or serves.kv_sharded else (serves.kv_start, serves.kv_stop)
+        super().__init__(in_features, heads, head_dim, used, **options)
+
+    def _create_linear(self, features: tuple[int, int], *rest: Any, **named: Any) -> None:
+        super()._create_linear((features[0], features[1] * self.parts), *rest, **named)
+
+    def _splits(self) -> dict[str, Split]:
+        splits = super()._splits()
+        if self.parts == 1:
+            return splits
+        return {name: replace(split, shape=(self.parts, *split.shape), dim=1) for name, split in splits.items()}
+
+    def _width(self) -> int:
+        return super()._width() * self.parts
+
+    def forward(self, input: Tensor) -> Tensor:
+        ready = (
+            [stripe for layer, stripe in getattr(input, STRIPES) if layer is self] if hasattr(input, STRIPES) else []
+        )
+        (stripe,) = ready or project(input, [self])
+        if not stripe.shape[-1]:
+            return F.pad(stripe, (0, self.parts * self.head_dim))
+        if self.serves is None:
+            return stripe
+        return self.serves.match(stripe.unflatten(-1, (-1, self.head_dim)), -2).flatten(-2)
+
+
+class OutProjection(HeadsOut):
+    def forward(self, input: Tensor) -> Tensor:
+        """A rank with no heads drops its head of zeros."""
+        idle = self.rank * self._width() >= self.in_features
+        return super().forward(input[..., :0] if idle else input)
+
+
+class ModelDropout(Dropout, nn.Dropout):
+    """Still an `nn.Dropout`, for the code that looks for those to set their rate."""
+
+    inplace = False

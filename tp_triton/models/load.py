@@ -1,0 +1,180 @@
+"""Safetensors into a sharded model. The files are memory-mapped, so a rank reads only the pages of its slices."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from tp_triton.checkpoint import shard_like, split_of, state_entries
+from tp_triton.models import adapters
+from tp_triton.models.families import is_pretrained
+from tp_triton.sharding import local
+
+Model = TypeVar("Model", bound=nn.Module)
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)|_checkpoint_wrapped_module\.")
+
+
+class Stored(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+
+    def read(self) -> Tensor:
+        """A mapping for each tensor, so that the pages which were read leave with it."""
+        from safetensors import safe_open
+
+        with safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.key)
+
+
+@torch.no_grad()
+def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
+    """Fills a sharded model, on the meta device or not, from a hub name, a folder or a safetensors file.
+
+    Every rank calls it. Values take the model's dtypes, and ties stay. A task head or a LoRA adapter that the
+    checkpoint lacks is initialised; anything else that it lacks raises ValueError before the model is touched.
+    """
+    root = adapters.unwrapped(model)
+    stored = _by_model_name(root, _index(source))
+    entries = [(names, value) for names, value in state_entries(root) if isinstance(value, Tensor)]
+
+    steps: list[tuple[Tensor, nn.Module, str, Callable[[], Tensor]]] = []
+    missing, fresh = [], []
+    for names, tensor in entries:
+        path, _, name = (first := names[0]).rpartition(".")
+        owner = root.get_submodule(path)
+        split = split_of(owner, name)
+        shape = split.dense_shape or split.shape
+        found = next((stored[alias] for alias in map(_unwrapped, names) if alias in stored), None)
+        if found and found.shape != shape:
+            raise ValueError(f"{found.key} has shape {list(found.shape)} in {source}, and {list(shape)} in the model")
+        if found:
+            steps.append((tensor, owner, name, found.read))
+        elif make := _initialiser(root, first, tensor, shape):
+            steps += [(tensor, owner, name, make)] * tensor.is_meta
+            fresh += [first] * (".lora_" not in first)
+        else:
+            missing.append(first)
+    if missing:
+        raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[:4]}")
+    device = next((t.device_mesh.device_type for _, t in entries if isinstance(t, DTensor)), "cpu")
+    buffers = _computed_buffers(root, {id(tensor) for _, tensor in entries}, device)
+
+    for tensor, owner, name, read in steps:
+        value = shard_like(read(), owner, name).to(tensor.dtype)
+        if not tensor.is_meta:
+            local(tensor).copy_(local(value))
+        else:  # in place, for every module that holds it
+            value = value if isinstance(value, DTensor) else value.to(device, copy=True)
+            value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+            torch.utils.swap_tensors(tensor, value)
+    for owner, name, value in buffers:
+        setattr(owner, name, value)
+    if fresh:
+        warnings.warn(f"{source} lacks {fresh}, which are newly initialised and need training", stacklevel=3)
+    return model
+
+
+def _unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def _index(source: str | os.PathLike[str]) -> dict[str, Stored]:
+    from safetensors import SafetensorError, safe_open
+
+    path = Path(source)
+    if not path.exists():
+        if not isinstance(source, str) or source.startswith(("/", ".", "~")) or path.suffix == ".safetensors":
+            raise FileNotFoundError(f"there is no file or folder {source}")
+        from huggingface_hub import snapshot_download
+
+        path = Path(snapshot_download(source, allow_patterns=[_WEIGHTS, _INDEX, "model-*.safetensors"]))
+    if path.is_file() or (path / _WEIGHTS).exists():
+        files = {path if path.is_file() else path / _WEIGHTS}
+    elif (path / _INDEX).exists():
+        try:
+            files = {path / name for name in json.loads((path / _INDEX).read_bytes())["weight_map"].values()}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path / _INDEX} is not an index of safetensors files: {error!r}") from error
+    else:
+        raise FileNotFoundError(f"{source} has neither {_WEIGHTS} nor {_INDEX}, and no other format is read")
+    index = {}
+    for name in sorted(files):
+        try:
+            with safe_open(name, "pt") as file:
+                for key in file.keys():  # noqa: SIM118, since it is no dict
+                    view = file.get_slice(key)
+                    if key.endswith("weight") and view.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                        raise ValueError(f"{key} in {name} is {view.get_dtype()}: quantized weights cannot be loaded")
+                    index[key] = Stored(name, key, tuple(view.get_shape()))
+        except SafetensorError as error:
+            raise ValueError(f"{name} is not a whole safetensors file: {error}") from error
+    return index
+
+
+def _by_model_name(model: Any, index: dict[str, Stored]) -> dict[str, Stored]:
+    """Checkpoints keep older names, and may have been saved with or without a task head around the base model."""
+    if not is_pretrained(model):
+        return index
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    wanted = {_unwrapped(name): True for name in model.state_dict()}
+    renamed = {rename_source_key(key, renamings, [], model.base_model_prefix, wanted)[0]: index[key] for key in index}
+    return index | renamed
+
+
+def _initialiser(model: Any, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Callable[[], Tensor] | None:
+    """For a tensor that a base checkpoint is not expected to have: what peft or transformers would start it as."""
+    owner = model.get_submodule(name.rpartition(".")[0])
+    if ".lora_" in name:
+        if tensor.is_meta and any(config.init_lora_weights is not True for config in model.peft_config.values()):
+            raise ValueError(f"{name} is on the meta device, where only init_lora_weights=True can be honoured")
+        std = None if ".lora_A." in name else 0.0
+    elif is_pretrained(model) and isinstance(owner, nn.Linear) and not hasattr(owner, "splits"):
+        if owner in model.base_model.modules() and "pooler" not in name:
+            return None
+        std = model.config.initializer_range if len(shape) > 1 else 0.0
+    else:
+        return None
+
+    def make() -> Tensor:
+        mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
+        value = torch.empty(shape, device=mesh.device_type if mesh else "cpu")
+        value = nn.init.kaiming_uniform_(value, a=5**0.5) if std is None else value.normal_() * std
+        for group in mesh.get_all_groups() if mesh else ():
+            dist.broadcast(value, group=group, group_src=0)
+        return value
+
+    return make
+
+
+def _computed_buffers(model: Any, saved: set[int], device: str) -> list[tuple[nn.Module, str, Tensor]]:
+    """Buffers that no checkpoint holds, such as rotary frequencies. transformers computes them, here on a copy."""
+    found = []
+    for path, module in model.named_modules():
+        empty = {name: b for name, b in module.named_buffers(recurse=False) if b.is_meta and id(b) not in saved}
+        if not empty:
+            continue
+        twin = object.__new__(type(module))
+        marks = {name: torch.full(b.shape, -1, dtype=b.dtype, device=device) for name, b in empty.items()}
+        vars(twin).update(vars(module), _buffers={name: mark.clone() for name, mark in marks.items()})
+        if is_pretrained(model) and not list(module.parameters(recurse=False)):
+            model._init_weights(twin)
+        for name, mark in marks.items():
+            if torch.equal(getattr(twin, name), mark):
+                raise ValueError(
+                    f"the buffer {path}.{name} is on the meta device, and not in a checkpoint: set it first"
+                )
+            found.append((module, name, getattr(twin, name)))
+    return found

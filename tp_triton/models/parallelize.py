@@ -1,0 +1,84 @@
+"""`parallelize`: from a model and a plan to a checked list of changes, and then the changes."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tp_triton import agreement
+from tp_triton.models import adapters, families, pretrained, styles
+from tp_triton.models.plan import Style, join, matches, parse
+from tp_triton.models.surgery import Surgery
+from tp_triton.nn.base import ParallelModule
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(model: Model, mesh: DeviceMesh | None, plan: Mapping[str, Any] | None = None) -> Model:
+    """Shards `model` in place over `mesh`, and returns it. Every rank calls this, with the same dense model.
+
+    Without a `plan`, it is a Hugging Face model of a known family. All its parameters become DTensors, so make the
+    optimizer afterwards. What cannot be sharded raises ValueError, and the model is then as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
+    surgery = Surgery(model, mesh)
+    if mesh and surgery.group:  # first, so that what follows raises on every rank or on none
+        _require_same_model(model, mesh, plan)
+    _require_dense(model)
+    adapters.check(model)
+    for name, style in _styles(model, plan).items():
+        styles.apply(surgery, name, style)
+    surgery.replicate_the_rest()
+    for name, module in model.named_modules():
+        if adapters.from_peft(module) and hasattr(type(module), "update_layer"):
+            surgery.mix_in(name, adapters.ShardedLora)
+        elif families.is_pretrained(module) or adapters.unwrapped(module) is not module:
+            mixin = pretrained.ShardedPretrained if families.is_pretrained(module) else pretrained.SavedTogether
+            surgery.mixins.append(
+                (name, mixin, dict(tp_group=surgery.group, tp_parameters=len([*module.parameters()])))
+            )
+    surgery.check_shared_modules()
+    surgery.carry_out(surgery.splits())
+    return model
+
+
+def _require_same_model(model: nn.Module, mesh: DeviceMesh, plan: Any) -> None:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    outline = [(name, nn.parameter.is_lazy(t) or (t.shape, t.dtype, t.is_meta, t.requires_grad)) for name, t in tensors]
+    sums = agreement.exchange(mesh.get_group(), zlib.crc32(repr((outline, plan)).encode()), "parallelize")
+    if len(set(sums)) > 1:
+        others = [rank for rank, value in enumerate(sums) if value != sums[0]]
+        raise ValueError(f"ranks {others} of the mesh differ from the first in the plan, or in the model's tensors")
+
+
+def _require_dense(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, ParallelModule):
+            raise ValueError(f"{name or 'the model'} is already a tensor-parallel {type(module).__name__}")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ValueError(f"{name} is already a DTensor: call parallelize once, and before fully_shard")
+        if type(parameter) is not nn.Parameter:
+            raise ValueError(f"{name} is a {type(parameter).__name__}, and only plain parameters can be distributed")
+
+
+def _styles(model: nn.Module, plan: Any) -> dict[str, Style]:
+    """By the modules' names in `model`. A plan's names are those from before peft wrapped it."""
+    root = adapters.unwrapped(model)
+    prefix = next(name for name, module in model.named_modules() if module is root)
+    found: dict[str, Style] = {}
+    for pattern, style in ({"": "auto"} if plan is None else parse(plan)).items():
+        if not (names := matches(root, pattern)):
+            children = [name for name, _ in root.named_children()]
+            raise ValueError(f"the plan's {pattern!r} matches no module of {type(root).__name__}, which has {children}")
+        for name in names:
+            inside = families.styles_of(root.get_submodule(name)) if style == "auto" else {"": style}
+            for key, value in inside.items():
+                path = join(join(prefix, name), key)
+                if found.setdefault(path, value) != value:
+                    raise ValueError(f"the plan gives {path} two styles: {found[path]} and {value}")
+    return found

@@ -1,0 +1,64 @@
+"""What `parallelize` adds to a Hugging Face model as a whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from tp_triton.collectives import link_named
+
+
+class SavedTogether(nn.Module):
+    """The model's own `save_pretrained` would write shards, or wait for ranks that never call it."""
+
+    tp_group: str | None = None  # None on a dense model, made by `type(model).from_pretrained`
+    tp_parameters: int  # how many it had, to tell a whole model from a pipeline's stage
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        self.tp_refuse("save_pretrained", "call tp_triton.save_pretrained(model, folder) on every rank")
+        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
+
+    def tp_refuse(self, what: str, remedy: str) -> None:
+        if self.tp_group is not None:
+            raise NotImplementedError(f"{what} does not work on a sharded model: {remedy}")
+
+
+class ShardedPretrained(SavedTogether):
+    """Keeps transformers' methods in step across the ranks."""
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        dense: Any = super()
+        if not self.tp_group:
+            return dense.generate(*args, **kwargs)
+        configs = [*args[1:2], kwargs.get("generation_config"), self.generation_config]
+        if kwargs.get("max_time") or any(getattr(config, "max_time", None) for config in configs):
+            self.tp_refuse("max_time", "the ranks would stop at different steps. Use max_new_tokens.")
+        with _first_ranks_generator(self.tp_group, next(self.parameters()).device):
+            return dense.generate(*args, **kwargs)
+
+    def _get_static_cache_init_shape(self) -> None:
+        """The cache then takes its shape from the first keys, not from the config's head count."""
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        self.tp_refuse("continuous batching", "call generate() with a dynamic or a static cache")
+        return super().init_continuous_batching(*args, **kwargs)  # type: ignore[misc]
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        self.tp_refuse("resize_token_embeddings", "call it before parallelize")
+        return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
+
+
+@contextmanager
+def _first_ranks_generator(group: str, device: torch.device) -> Iterator[None]:
+    """Inside, every rank draws what the first one does. A rank that was seeded apart gets its own state back."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    own = generator.get_state()
+    shared = link_named(group).run("broadcast", own.to(device, copy=True)).cpu()
+    generator.set_state(shared)
+    try:
+        yield
+    finally:
+        if not torch.equal(own, shared):
+            generator.set_state(own)

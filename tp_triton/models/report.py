@@ -1,0 +1,50 @@
+"""What a model has sharded, and what that leaves on this rank."""
+
+import re
+from typing import NamedTuple
+
+from torch import nn
+
+from tp_triton.sharding import local
+
+
+class Entry(NamedTuple):
+    name: str  # a tied parameter has one entry
+    sharded: bool
+    nbytes: int  # on this rank
+    dense_nbytes: int
+
+
+class Report(NamedTuple):
+    entries: tuple[Entry, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+    @property
+    def dense_nbytes(self) -> int:
+        return sum(entry.dense_nbytes for entry in self.entries)
+
+    def __str__(self) -> str:
+        rows: dict[tuple[str, bool], list[Entry]] = {}
+        for entry in self.entries:
+            rows.setdefault((re.sub(r"\.\d+\.", ".*.", entry.name, count=1), entry.sharded), []).append(entry)
+        width = max((len(name) for name, _ in rows), default=0)
+        lines = [
+            f"{name:{width}}  {'sharded' if sharded else 'replicated':10}  {Report(tuple(entries))._share()}"
+            for (name, sharded), entries in rows.items()
+        ]
+        return "\n".join([*lines, f"{'on this rank':{width + 12}}  {self._share()}"])
+
+    def _share(self) -> str:
+        return f"{self.nbytes:15,} of {self.dense_nbytes:,} bytes ({self.nbytes / max(self.dense_nbytes, 1):.0%})"
+
+
+def sharding_report(model: nn.Module) -> Report:
+    """Each parameter's bytes on this rank, also for a model on the meta device. Nothing is sent. Print the result."""
+    entries = []
+    for name, parameter in model.named_parameters():
+        sharded = not all(placement.is_replicate() for placement in getattr(parameter, "placements", ()))
+        entries.append(Entry(name, sharded, local(parameter.detach()).nbytes, parameter.numel() * parameter.itemsize))
+    return Report(tuple(entries))
