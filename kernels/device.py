@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from triton.runtime import driver
@@ -26,7 +27,7 @@ def card_of(device: torch.device) -> Card:
 
 @cache
 def _cuda_card(index: int) -> Card:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip or card.major < 8:
         raise RuntimeError(f"tp-triton needs an NVIDIA GPU of compute capability 8.0 or later, and {card.name} is not")
     return Card(card.name, 10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)

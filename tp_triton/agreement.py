@@ -31,7 +31,8 @@ def exchange(group: dist.ProcessGroup, value: Any, what: str) -> list[Any]:
     """Every rank's `value`, by group rank. Values must survive JSON."""
     if dist.get_backend(group) == "fake":  # PyTorch's stand-in group, which has no peers
         return [value] * group.size()
-    store, rank = group.get_group_store(), group.rank()
+    store: Any = group.get_group_store()
+    rank = group.rank()
     turn = store.add(f"tp_triton/turn/{rank}", 1)
     keys = [f"tp_triton/{turn}/{peer}" for peer in range(group.size())]
     store.set(keys[rank], json.dumps([what, value]))

@@ -49,7 +49,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal
 def _replay(inputs: list[Any], needs: list[bool], seed: Tensor, p: float, causal: bool) -> tuple[Tensor, list[Any]]:
     """Records gradients both times, since PyTorch chooses its kernel, and so the mask, by what needs them."""
     with private.recording_gradients(), torch.enable_grad(), seeded(inputs[0].device, seed):
-        q, k, v, mask = leaves = [t if t is None else t.detach().requires_grad_(need) for t, need in zip(inputs, needs)]
+        leaves: list[Any] = [t if t is None else t.detach().requires_grad_(need) for t, need in zip(inputs, needs)]
+        q, k, v, mask = leaves
         return _sdpa(q, k, v, mask, p, causal), [leaf for leaf, need in zip(leaves, needs) if need]
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_triton import agreement
-from tp_triton.collectives import link_named
+from tp_triton import agreement, private
+from tp_triton.collectives import Link, link_named
 from tp_triton.kernels.config import cdiv
 from tp_triton.ops.library import refuse_second_order, refuse_transforms, register
 from tp_triton.sharding import span
@@ -24,7 +24,8 @@ _REVERSE = {
 
 
 def _allocate(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-    link, shape = link_named(group), list(x.shape)
+    link = link_named(group)
+    shape: list[Any] = list(x.shape)
     if move == "all_gather":
         shape[dim] = size
     elif move != "all_reduce":
@@ -34,14 +35,14 @@ def _allocate(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
 
 
 def _run(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-    """`size` is the whole length of `dim`."""
+    """`size` is the whole length of `dim`; or, for an all-reduce, a tag or 0."""
     link, out = link_named(group), _allocate(x, move, group, dim, size)
     if move == "slice":
         return out.copy_(x.narrow(dim, span(size, link.ranks, link.rank).start, out.shape[dim]))
     facts = {"the whole shape": (out if move == "all_gather" else x).shape, "the dtype": x.dtype}
     agreement.compare(link, move, facts, {}, x if dim == -2 else None)
     if move == "all_reduce":
-        return link.run("all_reduce", out.copy_(x))
+        return _sum_tagged(link, x, size, out) if size else link.run("all_reduce", out.copy_(x))
     if move == "reduce_scatter":
         by_rank = x.unflatten(dim, (link.ranks, size // link.ranks)).movedim(dim - 1, 0).contiguous()
         link.run("reduce_scatter", out.view(-1), by_rank.view(-1))
@@ -56,6 +57,15 @@ def _run(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
     link.run("all_gather", pieces.view(-1), padded.view(-1))
     lengths = [len(span(size, link.ranks, rank)) for rank in range(link.ranks)]
     return torch.cat([piece.narrow(dim, 0, length) for piece, length in zip(pieces, lengths)], dim, out=out)
+
+
+def _sum_tagged(link: Link, x: Tensor, tag: int, out: Tensor) -> Tensor:
+    """The tag's bits are summed with `x`, which shows whether every rank sent the same one."""
+    bits = (tag >> torch.arange(32, device=x.device) & 1).to(x.dtype)
+    total, tags = link.run("all_reduce", torch.cat([x.flatten(), bits])).split([x.numel(), 32])
+    message = "the ranks summed different gradients with one another: they ran, or were compiled, in different orders"
+    private.assert_on_device((tags == bits * link.ranks).all(), message)
+    return out.copy_(total.view(x.shape))
 
 
 _op = register("move", "(Tensor x, str move, str group, int dim, SymInt size) -> Tensor", _run, _allocate)
@@ -79,9 +89,13 @@ def _move(x: Tensor, move: str, group: str, dim: int = -1, size: int = 0) -> Ten
     return _Move.apply(x, move, group, dim, size) if group else x
 
 
-def sum_gradient(x: Tensor, group: str) -> Tensor:
-    """`x` itself. For a replicated tensor that each rank uses in its own way, so that their gradients add."""
-    return _move(x, "keep", group) if x.requires_grad else x
+def sum_gradient(x: Tensor, group: str, tag: int = 0) -> Tensor:
+    """`x` itself. For a replicated tensor that each rank uses in its own way, so that their gradients add.
+
+    Nothing waits for a parameter's gradient, so ranks that compile different graphs might order two such sums
+    differently. A 32-bit `tag` for each parameter turns that into an error.
+    """
+    return _move(x, "keep", group, -1, tag) if x.requires_grad else x
 
 
 def sum_partials(x: Tensor, group: str) -> Tensor:

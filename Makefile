@@ -1,0 +1,29 @@
+PYTHON ?= python3
+PYTEST_ARGS ?= -n 2 --dist loadfile
+
+.PHONY: demo test test-oldest lint
+
+demo: .venv/installed
+	.venv/bin/tp-triton check
+
+test: .venv/installed
+	.venv/bin/python -m pytest $(PYTEST_ARGS)
+
+# The other end of the supported versions. It leaves out whole commands and downloads, but keeps the Hopper gates.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest $(PYTEST_ARGS) -m "oldest or not (slow or hub)"
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --no-compile --editable ".[dev]"
+	touch $@
+
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[test]" "torch==2.11.*" "transformers==5.17.*"
+	touch $@

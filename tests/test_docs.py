@@ -1,0 +1,59 @@
+"""The manual's programs run, and its links lead somewhere."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tp_triton as tp
+from examples import gpt
+from tests.commands import ROOT, python, torchrun
+from tests.helpers import DEVICE
+from tp_triton import reference
+
+PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PROGRAMS = [
+    pytest.param(program, id=f"{page.name}-{number}")
+    for page, text in PAGES.items()
+    for number, program in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_program_in_the_manual_runs(program, tmp_path):
+    (script := tmp_path / "program.py").write_text(program, encoding="utf-8")
+    (torchrun if "init_device_mesh" in program else python)(script, cwd=tmp_path)
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+
+
+def test_every_public_name_is_in_the_reference():
+    assert not [name for name in tp.__all__ if f"tp.{name}" not in PAGES[ROOT / "docs/api.md"]]
+
+
+class DenseGPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(len(gpt.ALPHABET), gpt.HIDDEN)
+        shape = gpt.HIDDEN, gpt.HEADS, 4 * gpt.HIDDEN
+        self.blocks = nn.Sequential(*(reference.Block(*shape, rope_theta=1e4) for _ in range(gpt.LAYERS)))
+        self.head = nn.Linear(gpt.HIDDEN, len(gpt.ALPHABET), bias=False)
+        self.embedding.weight = self.head.weight
+
+    def forward(self, ids, targets):
+        logits = self.head(F.layer_norm(self.blocks(self.embedding(ids)), (gpt.HIDDEN,)))
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+@pytest.mark.slow
+def test_the_gpt_example_follows_the_dense_loss_curve():
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", torchrun("examples/gpt.py", "--steps", 20))]
+    torch.manual_seed(0)
+    assert losses == pytest.approx(list(gpt.train(DenseGPT().to(DEVICE), 20, DEVICE)), rel=1e-4)
+    assert losses[-1] < 0.7 * losses[0]
