@@ -5,6 +5,7 @@ A table is JSON: `{"format": "tp-triton-table", "version": 1, "gemms": {key: ent
 
 import json
 import os
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -86,7 +87,7 @@ def read(path: Path) -> Table:
     table, faults = Table({}, {}), []
     try:
         document = _document(path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         _warn(path, f"is ignored: {error}")
         return table
     parsers: dict[str, Callable[[Any], Any]] = {"gemms": Tuned.from_json, "links": Profile.from_json}
@@ -103,14 +104,14 @@ def read(path: Path) -> Table:
 
 def store(gemms: dict[str, Tuned] | None = None, links: dict[str, Profile] | None = None) -> bool:
     """Adds entries to the user's table, atomically and under a lock. Warns and returns False if it cannot."""
-    path = user_path()
+    path = Path(os.path.realpath(user_path()))  # replacing a link would part it from the table that it shares
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock"), timeout=60):
             try:
                 document = _document(path)
-            except ValueError as error:  # not ours to destroy
-                aside = path.rename(path.with_suffix(f".{path.stat().st_mtime_ns}.bad"))
+            except (ValueError, RecursionError) as error:  # not ours to destroy
+                aside = path.rename(path.with_suffix(f".{time.time_ns()}.bad"))
                 _warn(path, f"is moved to {aside.name}: {error}")
                 document = _document(path)
             for key, tuned in (gemms or {}).items():
@@ -133,18 +134,18 @@ def _document(path: Path) -> dict[str, Any]:
     document = json.loads(path.read_bytes()) if path.exists() else empty
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
-    if document.get("version") != VERSION:
-        raise ValueError(f"it has version {document.get('version')!r}, and this release reads version {VERSION}")
+    if document.get("version") != VERSION:  # an OSError, so that `store` leaves it to the release that reads it
+        raise OSError(f"it has version {document.get('version')!r}, and this release reads version {VERSION}")
     document = empty | document
     if not all(isinstance(document[section], dict) for section in ("gemms", "links")):
         raise ValueError('its "gemms" and "links" must be objects')
     return document
 
 
-_warned: set[Path] = set()
+_warned: set[str] = set()
 
 
 def _warn(path: Path, what: str) -> None:
-    if path not in _warned:
-        _warned.add(path)
+    if (real := os.path.realpath(path)) not in _warned:
+        _warned.add(real)
         warnings.warn(f"the tuning table {path} {what}", stacklevel=2)

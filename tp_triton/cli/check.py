@@ -2,8 +2,6 @@
 
 import copy
 from argparse import ArgumentParser, Namespace
-from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,11 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 import tp_triton as tp
 from tp_triton import agreement, profiles, reference, schedule
 from tp_triton.backend import backend_for
-from tp_triton.cli import ranks, text
+from tp_triton.cli import outcome, ranks, text
 from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, count
 from tp_triton.kernels.config import cdiv
 from tp_triton.models.sizes import Sizes, model_sizes
-from tp_triton.sharding import local
 from tp_triton.tuning import link
 from tp_triton.tuning.shard import Shard
 from tp_triton.tuning.timer import time_us
@@ -104,9 +101,11 @@ def _compare(ours: Any, dense: nn.Module, x: Tensor, dy: Tensor, mesh: DeviceMes
     ours.load_state_dict(dense.state_dict())
     marks: list[int] = []
 
+    def mark(*_: Tensor) -> None:
+        marks.append(len(trace.collectives))
+
     def call(x: Tensor) -> Tensor:
         """Marks where the layer's own collectives start and stop, forward and then backward."""
-        mark: Callable[..., None] = lambda *_: marks.append(len(trace.collectives))  # noqa: E731
         x = tp.split_sequence(x, mesh) if ours.sequence_parallel else x.view_as(x)
         mark()
         y = ours(x)
@@ -119,49 +118,18 @@ def _compare(ours: Any, dense: nn.Module, x: Tensor, dy: Tensor, mesh: DeviceMes
         mine = reference.results(ours, x, dy, call)
     plain = reference.results(reference.split_over(dense, mesh.size()), x, dy)
     exact = reference.results(reference.split_over(copy.deepcopy(dense).double(), 1), x.double(), dy)
-    held = sum(local(parameter).numel() for parameter in ours.parameters())
-    # A replicated result can be wrong on one rank alone, so each counts at its worst.
-    everyone = agreement.exchange(mesh.get_group(), (reference.judge_all(mine, plain, exact), held), "the check")
-    errors = {}
-    for name in exact:
-        worst = max((reference.Verdict(*theirs[name]) for theirs, _ in everyone), key=lambda v: (not v.passed, v.ours))
-        errors[name] = worst._asdict() | {"passed": worst.passed}
-    phases = {"forward": trace.collectives[marks[0] : marks[1]], "backward": trace.collectives[marks[2] : marks[3]]}
-    return {
-        "passed": all(error["passed"] for error in errors.values()),
-        "errors": errors,
-        "weights": {"dense": sum(p.numel() for p in dense.parameters()), "ranks": [held for _, held in everyone]},
-        "collectives": {phase: [event._asdict() for event in events] for phase, events in phases.items()},
-    }
+    forward, backward = (trace.collectives[start:stop] for start, stop in (marks[:2], marks[2:]))
+    return outcome.gather(
+        mesh, reference.judge_all(mine, plain, exact), ours, dense, forward=forward, backward=backward
+    )
 
 
 def render(report: dict[str, Any]) -> str:
     where = f"{report['tp']} rank(s) {'sharing' if report['shared_gpus'] else 'on'} {report['device']}"
     parts = [f"{where}, over {report['link']}; {report['backend']}, {report['dtype']}"]
-    parts += [_render_check(name, check) for name, check in report["checks"].items()]
+    parts += [outcome.render(name, check) for name, check in report["checks"].items()]
     if "overlap" in report:
         parts.append(
             f"What overlap gains forward at hidden {_TIMED.hidden}, measured\n{text.overlap(report['overlap'])}"
         )
     return "\n\n".join([*parts, "PASSED" if report["passed"] else "FAILED"])
-
-
-def _render_check(name: str, check: dict[str, Any]) -> str:
-    errors = [
-        (
-            what,
-            *(f"{error[side]:.1e}" for side in ("ours", "pytorch", "limit")),
-            "ok" if error["passed"] else "MISMATCH",
-        )
-        for what, error in check["errors"].items()
-    ]
-    dense, held = check["weights"]["dense"], check["weights"]["ranks"]
-    facts = [("weights", ", ".join(f"{count:,} ({count / dense:.0%})" for count in held) + f" of {dense:,}")]
-    for phase, events in check["collectives"].items():
-        kinds = Counter(event["kind"] for event in events)
-        totals = {kind: sum(event["nbytes"] for event in events if event["kind"] == kind) for kind in kinds}
-        issued = [f"{calls} {kind} ({text.size(totals[kind])} in all)" for kind, calls in kinds.items()]
-        facts.append((phase, ", ".join(issued) or "no collectives"))
-    facts += [(key.replace("_", " "), repr(check[key])) for key in ("text", "dense_text") if key in check]
-    header = ("error against float64", "ours", "PyTorch", "limit", "")
-    return f"{name}\n{text.table([header, *errors], '<>>><')}\n{text.table(facts, '<<')}"

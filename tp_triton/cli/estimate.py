@@ -1,6 +1,7 @@
 """Model whether to shard a transformer layer, and how far: its memory, traffic and time. Needs no GPU."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from typing import Any
 
 from tp_triton import cost, profiles, schedule
@@ -16,12 +17,10 @@ _COLUMNS = 72
 
 
 def _rate(given: str) -> float:
-    if not _RATES[0] <= float(given) <= _RATES[1]:
-        raise ArgumentTypeError(f"must be from {_RATES[0]} to {_RATES[1]} gigabytes a second, not {given!r}")
-    return float(given)
-
-
-_rate.__name__ = "rate"  # argparse's word for it in an error
+    with suppress(ValueError):
+        if _RATES[0] <= float(given) <= _RATES[1]:
+            return float(given)
+    raise ArgumentTypeError(f"must be from {_RATES[0]} to {_RATES[1]} gigabytes a second, not {given!r}")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with redirect_stdout(sys.stderr):
             report = arguments.module.run(arguments)
-    except RankError as error:
-        print(f"{error.details}tp-triton: error: {error}", file=sys.stderr)
+    except RuntimeError as error:
+        print(f"{error.details if isinstance(error, RankError) else ''}tp-triton: error: {error}", file=sys.stderr)
         return 1
     except (ValueError, OSError, ImportError) as error:
         print(f"tp-triton: error: {error}", file=sys.stderr)

@@ -105,7 +105,7 @@ def _join(function: Callable[[DeviceMesh], Result], ranks: int, backend: str) ->
         # A handler in Python would not run while the rank waits in a collective.
         with handling(signal.SIG_DFL, signal.SIGINT):
             result = _finished(function, _mesh(rank, int(os.environ["LOCAL_RANK"]), ranks, backend, "env://"))
-            dist.barrier()
+            dist.all_reduce(torch.zeros(1))  # nobody leaves while another still needs its connections
             dist.destroy_process_group()
     except Exception as error:  # an ordinary exit could wait for a collective that the others never join
         print(*_raised(rank, error)[::-1], sep="", file=sys.stderr, flush=True)

@@ -37,8 +37,8 @@ _NARROW = (  # fp32, and loads that cannot vectorise
     Config(64, 128, 32, 4, 3, subtiles=2),
     Config(64, 64, 16, 4, 3, blocks_per_sm=4),
 )
-# Columns, depth, stages and blocks an SM. Reading the weight is the work, so they differ in the bytes in flight.
-_SMALL = ((32, 128, 4, 4), (32, 256, 3, 2), (64, 64, 4, 4), (64, 128, 4, 2), (64, 256, 4, 1), (128, 64, 4, 2))
+# Columns, depth and stages. Reading the weight is the work, so they differ in the bytes in flight.
+_SMALL = ((32, 128, 4), (32, 256, 3), (64, 64, 4), (64, 128, 4), (64, 256, 4), (128, 64, 4))
 
 
 def candidates(problem: Problem, card: Card, sms: int) -> list[Config]:
@@ -46,13 +46,18 @@ def candidates(problem: Problem, card: Card, sms: int) -> list[Config]:
     fast = problem.aligned and problem.itemsize == 2
     if problem.m <= SMALL_BATCH:
         rows = max(16, 1 << (problem.m - 1).bit_length())
-        tilings = [Config(rows, n, k if fast else k // 4, 4, s, blocks_per_sm=b) for n, k, s, b in _SMALL]
+        tilings = [Config(rows, n, k if fast else k // 4, 4, s, blocks_per_sm=4) for n, k, s in _SMALL]
         tilings += [replace(config, tma=True) for config in tilings[3:] if fast]
     else:
         tilings = list(_NARROW if not fast else _TMA if card.capability >= 90 else _POINTER)
     tilings = [replace(config, block_n=config.block_n // problem.ways) for config in tilings]
-    found = [variant for config in tilings for variant in _variants(config, problem, sms)]
-    return list(dict.fromkeys(defaults(problem, card, sms)[:-1] + [c for c in found if c.fits(problem, card)]))
+    found = defaults(problem, card, sms)
+    found = found[:-1] or found  # the last resort is not worth its time beside another
+    for tiling in tilings:
+        roomier = (replace(tiling, blocks_per_sm=blocks) for blocks in range(tiling.blocks_per_sm, 0, -1))
+        if fitting := next((config for config in roomier if config.fits(problem, card)), None):
+            found += _variants(fitting, problem, sms)
+    return list(dict.fromkeys(found))
 
 
 def _variants(config: Config, problem: Problem, sms: int) -> Iterator[Config]:

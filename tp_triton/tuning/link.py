@@ -59,14 +59,14 @@ def race(
         try:  # first with nothing sent: a rank that raised between collectives would leave the others in one
             inputs = inputs or shard.inputs(layer, tokens, mesh.device_type)
             with unplugged(shard.ranks) as silent:
-                timer(partial(shard.run, layer, inputs, silent, profile))
+                timer(shard.call(layer, inputs, silent, profile))
         except Exception as error:
             failure = f"rank {mesh.get_rank()} raised {type(error).__name__}: {error}"
         if failed := [theirs for theirs in exchange(group, failure, "a schedule's trial") if theirs]:
             failures[str(list(sizes))] = failed[0]
         else:
             assert inputs is not None
-            times[sizes] = _slowest(mesh, timer(partial(shard.run, layer, inputs, group.group_name, profile)))
+            times[sizes] = _slowest(mesh, timer(shard.call(layer, inputs, group.group_name, profile)))
     if whole not in times:
         raise RuntimeError(f"the {layer} does not run at {tokens} tokens: {failures[str(list(whole))]}")
     best = min(times, key=times.__getitem__)

@@ -19,6 +19,7 @@ from tp_triton.ops import block, column, flow, mlp, row
 from tp_triton.ops.options import Options
 from tp_triton.profiles import Profile
 from tp_triton.sharding import span
+from tp_triton.tuning.timer import Call
 
 _OPS: dict[str, ModuleType] = {"column": column, "row": row, "mlp": mlp, "block": block}
 
@@ -105,19 +106,22 @@ class Shard(NamedTuple):
         norm = [new(hidden), new(hidden) if self.sizes.norm == "layer" else None]
         return [x, *norm, *self.inputs("row", tokens, device, rank), *weights]
 
-    def run(self, layer: str, inputs: list[Any], group: str, profile: Profile, train: bool = False) -> None:
-        """Calls the op's plain functions, since the dispatcher would give meta tensors to its fake."""
+    def call(self, layer: str, inputs: list[Any], group: str, profile: Profile, train: bool = False) -> Call:
+        """A call of the op's plain functions, since the dispatcher would give meta tensors to its fake."""
         options = Options(
             group, self.ranks, profile.encode(), None, self.sequence_parallel, None, self.work(layer).widths,
             self.sizes.activation if layer in ("mlp", "block") else None, 1e-5, self.sizes.norm == "layer",
         )  # fmt: skip
-        op = _OPS[layer]
-        outputs = op.allocate(inputs, options, train)
-        op.forward(inputs, outputs, options)
-        if train:
-            count = 3 if layer == "column" else 1
-            d_inputs = [None if tensor is None else torch.empty_like(tensor) for tensor in inputs]
-            op.backward(outputs[:count], inputs, outputs[count:], d_inputs, options)
+        op, results = _OPS[layer], 3 if layer == "column" else 1
+
+        def run() -> None:
+            outputs = op.allocate(inputs, options, train)
+            op.forward(inputs, outputs, options)
+            if train:
+                d_inputs = [None if tensor is None else torch.empty_like(tensor) for tensor in inputs]
+                op.backward(outputs[:results], inputs, outputs[results:], d_inputs, options)
+
+        return run
 
     def gemms(self, tokens: int, profile: Profile) -> list[Gemm]:
         """Every GEMM of the layer on any rank, on meta tensors: for inference and, past small batches, training."""
@@ -130,5 +134,5 @@ class Shard(NamedTuple):
             for rank in {self.widths(rank): rank for rank in range(self.ranks)}.values():
                 for layer in _OPS:
                     for train in {False, tokens > SMALL_BATCH}:
-                        self.run(layer, self.inputs(layer, tokens, "meta", rank), group, profile, train)
+                        self.call(layer, self.inputs(layer, tokens, "meta", rank), group, profile, train)()
         return [gemm for gemm in found if gemm.a.numel() and gemm.out.numel()]

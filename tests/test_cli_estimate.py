@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import torch
+
+import tp_triton as tp
+from tests.helpers import randn, saved_bytes
+from tests.ranks import DEVICE
+from tp_triton import profiles
+from tp_triton.cli import estimate
+from tp_triton.cli.main import main
+from tp_triton.models.sizes import Sizes
+from tp_triton.sharding import local
+from tp_triton.tuning.shard import Shard
+
+HEADLINE = "--hidden 8192 --tokens 8192 --tp 8"
+LLAMA = dict(model_type="llama", hidden_size=576, intermediate_size=1536, num_hidden_layers=30, vocab_size=49152)
+
+
+def report(capsys, flags):
+    assert main(["estimate", "--json", *flags.split()]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("link", "wire_ms", "dominates"),
+    [
+        ("--link-gbps 900", 1.04, False),
+        ("--link-gbps 50", 18.8, True),
+        ("", 1.04, False),
+        ("--link infiniband", 18.8, True),
+    ],
+)
+def test_the_ring_formula_and_the_warning(capsys, link, wire_ms, dominates):
+    found = report(capsys, f"{HEADLINE} {link}")
+    assert found["bytes_per_layer"] == 939_524_096
+    assert float(f"{found['wire_ms']:.3g}") == wire_ms
+    assert any("link dominates" in warning for warning in found["warnings"]) == dominates
+    time = found["modelled"]
+    assert sum(time["chunks"]) == 8192
+    assert max(time["compute_ms"], time["link_ms"]) < time["overlapped_ms"] < time["serial_ms"]
+
+
+def block_of(mesh, sizes, dtype):
+    return tp.ParallelBlock(
+        sizes.hidden, sizes.heads, sizes.intermediate, num_kv_heads=sizes.kv_heads, gated=sizes.gated, bias=sizes.bias,
+        norm=sizes.norm, mesh=mesh, chunks=3, device=DEVICE, dtype=dtype,
+    )  # fmt: skip
+
+
+@pytest.mark.twin
+@pytest.mark.ranks(1, 2, 3, 4)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_formula_is_what_the_block_sends(mesh, dtype):
+    sizes = Sizes(48, 100, 12, 12, 4, 1, 0, "gelu", False, True, "layer")
+    block, x = block_of(mesh, sizes, dtype), randn(2, 9, 48, dtype=dtype).requires_grad_()
+    with tp.explain() as trace:
+        block(x).sum().backward()
+    sent = sum(profiles.ring_bytes(*collective, mesh.size()) for collective in trace.collectives)
+    assert estimate.bytes_per_layer(Shard(sizes, mesh.size(), dtype), 18) == pytest.approx(sent, abs=0.5)
+
+
+@pytest.mark.twin
+@pytest.mark.parametrize(("heads", "kv_heads", "gated"), [(4, 4, False), (4, 2, True), (4, 1, True)])
+def test_the_memory_is_what_the_block_holds(mesh, heads, kv_heads, gated):
+    sizes = Sizes(256, 640, heads, kv_heads, 64, 1, 0, "silu", gated, not gated, "rms" if gated else "layer")
+    block, x = block_of(mesh, sizes, torch.bfloat16), randn(2, 64, 256, dtype=torch.bfloat16).requires_grad_()
+    modelled = estimate.memory(Shard(sizes, 2, torch.bfloat16), 128)
+    assert modelled["layer_weights"] == sum(local(parameter).nbytes for parameter in block.parameters())
+    softmax_statistics = 128 * heads // 2 * 4
+    assert modelled["layer_saved"] == pytest.approx(saved_bytes(block, lambda: block(x)) - softmax_statistics, abs=64)
+
+
+def test_the_text_says_modelled_and_draws_every_chunk(capsys):
+    chunks = report(capsys, HEADLINE)["modelled"]["chunks"]
+    assert main(["estimate", *HEADLINE.split()]) == 0
+    text = capsys.readouterr().out
+    assert "Modelled, not measured" in text and "939,524,096 (896 MiB)" in text
+    lanes = [line.split() for line in text.splitlines() if len(line.split()) == 2]
+    for lane in ("compute", "link"):
+        assert set(dict(lanes)[lane]) == {".", *map(str, range(len(chunks)))}
+
+
+@pytest.mark.parametrize(
+    "flags", ["--hidden 1 --tokens 1", "--hidden 100 --tp 1", "--hidden 262144 --tokens 16777216 --tp 1024 --link pcie"]
+)
+def test_the_ends_of_the_range(capsys, flags):
+    assert main(["estimate", *flags.split()]) == 0
+    assert "with overlap" in capsys.readouterr().out
+
+
+def test_a_model_gives_the_same_as_its_sizes(capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | dict(num_attention_heads=9, num_key_value_heads=3)))
+    by_name = report(capsys, f"--model {tmp_path} --tp 4")
+    by_size = report(capsys, "--hidden 576 --intermediate 1536 --heads 9 --kv-heads 3 --gated --tp 4")
+    assert by_name["modelled"] == by_size["modelled"]
+    held = by_name["memory_bytes"]
+    assert held["model_weights"] == 30 * by_size["memory_bytes"]["layer_weights"] + 49152 // 4 * 576 * 2
+    assert "9 heads leave 1 of the 4 ranks idle in attention." in by_name["warnings"]
