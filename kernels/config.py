@@ -52,7 +52,7 @@ class Config:
             "block_k": (16, 32, 64, 128, 256),
             "warps": (1, 2, 4, 8, 16),
             "stages": range(1, 9),
-            "subtiles": (1, 2, 4),
+            "subtiles": (1, 2, 4, 8),
             "split_k": range(1, 33),
             "blocks_per_sm": range(1, 9),
             "group_m": range(1, 65),
@@ -93,9 +93,9 @@ _TMA = (
     (Config(128, 128, 64, 8, 4, subtiles=2, tma=True), 0.85),
     (Config(128, 64, 64, 4, 3, subtiles=2, tma=True), 0.6),
 )
-_POINTER = (
-    (Config(128, 128, 32, 8, 4, subtiles=2, blocks_per_sm=2), 1.0),
-    (Config(128, 128, 32, 8, 3, subtiles=2), 0.9),
+_POINTER = (  # with 8 warps, two blocks would not fit an SM's registers
+    (Config(128, 128, 32, 4, 4, subtiles=4, blocks_per_sm=2), 1.0),
+    (Config(128, 128, 32, 4, 3, subtiles=4, blocks_per_sm=2), 0.9),
     (Config(64, 64, 32, 4, 3, blocks_per_sm=2), 0.6),
 )
 _NARROW = ((Config(64, 64, 32, 4, 3, subtiles=2, blocks_per_sm=2), 1.0),)  # fp32, and loads that cannot vectorise
@@ -110,15 +110,21 @@ def defaults(problem: Problem, card: Card, sms: int) -> list[Config]:
         ranked = [Config(rows, 64 // problem.ways, depth, 4, 4, blocks_per_sm=2) for depth in depths]
     else:
         fast = problem.aligned and problem.itemsize == 2
-        family = _NARROW if not fast else _TMA if card.capability >= 90 else _POINTER
-        rated = [(_for_ways(config, problem.ways), rate) for config, rate in family]
+        # sm_120 has TMA, but neither the matrix instructions nor the shared memory that those tilings are for.
+        family = _NARROW if not fast else _TMA if 90 <= card.capability < 120 else _POINTER
+        rated = [(_adapted(config, problem), rate) for config, rate in family]
         rated.sort(key=lambda entry: _relative_time(entry[0], problem, sms) / entry[1])
         ranked = [config for config, _ in rated]
     return [_fill_card(config, problem, sms) for config in ranked if config.fits(problem, card)] + [_LAST_RESORT]
 
 
-def _for_ways(config: Config, ways: int) -> Config:
-    return replace(config, block_n=config.block_n // ways)
+def _adapted(config: Config, problem: Problem) -> Config:
+    """Each change keeps a kernel within its registers, as `bench.machine_code` shows."""
+    if problem.dtype == "float32":
+        config = replace(config, block_k=16)
+    if problem.epilogue == "dgelu+gated" and config.subtiles == 4:
+        config = replace(config, subtiles=8)
+    return replace(config, block_n=config.block_n // problem.ways)
 
 
 def _relative_time(config: Config, problem: Problem, sms: int) -> int:

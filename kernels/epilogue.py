@@ -69,18 +69,20 @@ def apply_epilogue(
     if BACKWARD:
         pre = _beside(acc, read((stripes[0], n, 1), shape, row, column, ROWS, COLUMNS, TMA))
         hidden, slope = activate(pre, ACTIVATION, DTYPE)
+        d_up = acc * hidden
+        if ACTIVATION != "relu":  # before `up` is read: with it, the slope and `hidden` all live, registers spill
+            acc *= slope
         if stripes[1] is not None:
-            up = _beside(acc, read((stripes[1], n, 1), shape, row, column, ROWS, COLUMNS, TMA))
-            d_up = acc * hidden
             write((stripes[2], n, 1), shape, row, column, d_up, TMA)
             if sums is not None:
                 write_sums(sums, tl.cdiv(shape[0], ROWS) + row // ROWS, n, column, d_up)
+            up = _beside(acc, read((stripes[1], n, 1), shape, row, column, ROWS, COLUMNS, TMA))
             acc *= up
             hidden *= up
         if stripes[3] is not None:
             write((stripes[3], n, 1), shape, row, column, hidden, TMA)
-        # ReLU selects, as torch does, so that an infinite gradient behind a dead unit stays out.
-        acc = tl.where(slope > 0.0, acc, 0.0) if ACTIVATION == "relu" else acc * slope
+        if ACTIVATION == "relu":  # it selects, as torch does, so that an infinite gradient behind a dead unit stays out
+            acc = tl.where(slope > 0.0, acc, 0.0)
         if sums is not None:
             write_sums(sums, row // ROWS, n, column, acc)
     else:
