@@ -1,6 +1,7 @@
 """Our layers at a benchmark's shape, and the same layers as a PyTorch user would write them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +24,7 @@ def our_layer(layer: str, shape: Shape, heads: int = 1, mesh: DeviceMesh | None 
     inner = shape.stripe if mesh is None else shape.intermediate
     options |= {"activation": shape.activation, "mesh": mesh}
     if layer == "block":
-        norm = "rms" if shape.gated else "layer"
-        return tp.ParallelBlock(shape.hidden, heads, inner, norm=norm, gated=shape.gated, **options)
+        return tp.ParallelBlock(shape.hidden, heads, inner, norm=shape.norm, gated=shape.gated, **options)
     return (tp.ParallelGatedMLP if shape.gated else tp.ParallelMLP)(shape.hidden, inner, **options)
 
 
@@ -40,7 +40,12 @@ class PlainMLP(reference.MLP):
 class PlainAttention(reference.Attention):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         q, k, v = (p(x).unflatten(2, (-1, self.head_dim)).transpose(1, 2) for p in list(self.children())[:3])
-        return self.o_proj(F.scaled_dot_product_attention(q, k, v, mask, is_causal=True).transpose(1, 2).flatten(2))
+        attend = partial(F.scaled_dot_product_attention, attn_mask=mask, is_causal=True)
+        if x.dtype == torch.float64:  # no kernel for it spares the scores' memory, so one head at a time
+            out = torch.cat([attend(*head) for head in zip(q.split(1, 1), k.split(1, 1), v.split(1, 1))], 1)
+        else:
+            out = attend(q, k, v)
+        return self.o_proj(out.transpose(1, 2).flatten(2))
 
 
 def plain_layer(layer: str, shape: Shape, heads: int, state: dict[str, Tensor]) -> nn.Module:
@@ -48,7 +53,7 @@ def plain_layer(layer: str, shape: Shape, heads: int, state: dict[str, Tensor]) 
     with torch.device("meta"):
         module: Any = PlainMLP(shape.hidden, shape.stripe, shape.activation, not shape.gated, shape.gated)
         if layer == "block":
-            mlp, module = module, reference.Block(shape.hidden, heads, 1, "rms" if shape.gated else "layer")
+            mlp, module = module, reference.Block(shape.hidden, heads, 1, shape.norm)
             module.attn = PlainAttention(shape.hidden, heads // shape.ranks, head_dim=shape.hidden // heads)
             module.mlp = mlp
     module.load_state_dict({name: state[name].view_as(p) for name, p in module.named_parameters()}, assign=True)
@@ -66,7 +71,7 @@ def reducing(module: nn.Module, reduce: Callable[[Tensor], Tensor]) -> nn.Module
     """Tensor parallelism by hand: each row layer's GEMM, and then its all-reduce."""
     for name, layer in module.named_modules():
         if name.endswith(ROW_LAYERS):
-            layer.register_forward_hook(lambda _, inputs, partial: reduce(partial))
+            layer.register_forward_hook(lambda _, inputs, output: reduce(output))
     return module
 
 

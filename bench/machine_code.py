@@ -28,18 +28,18 @@ def compile_cases(card: Card, names: Iterable[str]) -> Iterator[tuple[Row, bytes
             choice = next(choices) if launch.metadata.name == "gemm" else None
             if launch.metadata.hash not in seen:
                 seen.add(launch.metadata.hash)
-                row = {"case": name, "file": f"{name}.{number}.{launch.metadata.name}.cubin"}
+                row = {"suite": "machine-code", "case": name, "file": f"{name}.{number}.{launch.metadata.name}.cubin"}
                 yield row | _describe(launch, choice, card), launch.cubin
 
 
 def _describe(launch: Launch, choice: GemmChoice | None, card: Card) -> Row:
     code, kernel = sass.disassemble(launch), launch.metadata.name
-    faults = code.faults(hopper_gemm=False, tf32=False)
+    faults = code.faults(hopper=card.capability == 90)
     if choice:
         p = choice.problem
         kernel += f" {p.layout} {p.epilogue}" + "+gated" * (p.ways > 1)
         large = p.m > SMALL_BATCH and p.aligned and p.itemsize == 2
-        faults = code.faults(hopper_gemm=large and card.capability == 90, tf32=p.dtype == "tf32")
+        faults = code.faults(hopper=card.capability == 90, large_gemm=large, tf32=p.dtype == "tf32")
         if choice.config != (first := defaults(p, card, choice.sms)[0]):
             faults.append(f"fell back from {first}")
     opcodes = code.opcodes()

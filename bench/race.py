@@ -1,5 +1,7 @@
 """How contenders are compared: each is checked against float64, and then they are timed in turns."""
 
+import os
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
@@ -7,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bench.results import Row
 from bench.shapes import FULL, TINY, Sizes
 from tp_triton import reference
+from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.tuning.timer import samples_us
 
 Contender = Callable[[], Sequence[Tensor]]
@@ -47,6 +51,10 @@ class Rig(NamedTuple):
     def sizes(self) -> Sizes:
         return TINY if self.rehearsal else FULL
 
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+
     def randn(self, *shape: int) -> Tensor:
         """Drawn on the device from a seed of its own, so that every rank gets the same."""
         generator = torch.Generator(self.device).manual_seed(hash(shape) % 2**32)
@@ -54,3 +62,18 @@ class Rig(NamedTuple):
 
     def time(self, contenders: Mapping[str, Callable[[], object]], graph: bool) -> dict[str, float]:
         return in_turns(contenders, self.device, *((1, 1) if self.rehearsal else (3, 10)), graph)
+
+
+def parse_with_rig(parser: ArgumentParser) -> tuple[Namespace, Rig]:
+    """Adds `--rehearse`. Triton is imported by now, so only child processes get the interpreter that it asks for."""
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU at tiny sizes; figures count for nothing")
+    arguments = parser.parse_args()
+    if arguments.rehearse:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    elif INTERPRETED or not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU, and TRITON_INTERPRET unset. Without them, add --rehearse.")
+    return arguments, Rig(torch.device("cpu" if arguments.rehearse else "cuda:0"), arguments.rehearse)
+
+
+def timings(times: Mapping[str, float]) -> Row:
+    return {"ours_us": times["ours"], "peers_us": {name: us for name, us in times.items() if name != "ours"}}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import platform
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,11 +36,35 @@ def new(device: str, sources: Sequence[str], rehearsal: bool = False) -> dict[st
     }
 
 
+def file_name(document: dict[str, Any]) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", document["device"].lower()).strip("-") + ".json"
+
+
+def put(rows: list[Row], row: Row) -> None:
+    """Adds `row`, in place of an earlier one for the same case."""
+    keys = [(other["suite"], other["case"], other.get("tokens")) for other in (*rows, row)]
+    place = keys.index(keys[-1])
+    rows[place : place + 1] = [row]
+
+
+def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """A later run over an earlier one. Earlier rows keep their source hash, and go if the libraries have changed."""
+    if old["versions"] != new["versions"]:
+        return new
+    document = dict(new)
+    stamp = {} if old["source_hash"] == new["source_hash"] else {"source_hash": old["source_hash"]}
+    for section in ("rows", "checks"):
+        document[section] = [stamp | row for row in old.get(section, [])]
+        for row in new.get(section, []):
+            put(document[section], row)
+    return document
+
+
 def load(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
         missing = {"device", "versions", "source_hash", "rows"} - set(document)
-    except (ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise SystemExit(f"{path} is not a result file: {error}") from error
     if missing:
         raise SystemExit(f"{path} is not a result file: it lacks {sorted(missing)}")
@@ -48,11 +73,13 @@ def load(path: Path) -> dict[str, Any]:
 
 def save(path: Path, document: dict[str, Any]) -> None:
     """Atomically, since a run may be stopped at any moment. A row a line, so that a new run's diff can be read."""
-    head = json.dumps({name: value for name, value in document.items() if name != "rows"}, indent=1)
-    rows = ",\n".join(f"  {json.dumps(row)}" for row in document["rows"])
+
+    def text(value: Any) -> str:
+        return "[\n" + ",\n".join(map(json.dumps, value)) + "\n]" if isinstance(value, list) else json.dumps(value)
+
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
-    draft.write_text(f'{head[:-2]},\n "rows": [\n{rows}\n ]\n}}\n', "utf-8")
+    draft.write_text("{" + ",\n".join(f'"{name}": {text(value)}' for name, value in document.items()) + "}\n", "utf-8")
     draft.replace(path)
 
 

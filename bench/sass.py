@@ -32,14 +32,14 @@ class Code(NamedTuple):
         )
         return steps.count("m") > 1 and "mm" not in steps
 
-    def faults(self, *, hopper_gemm: bool, tf32: bool) -> list[str]:
-        """`hopper_gemm` asks for wgmma fed by TMA, and `tf32` says whether torch allows TF32."""
+    def faults(self, *, hopper: bool, large_gemm: bool = False, tf32: bool = False) -> list[str]:
+        """Speed is gated on Hopper alone. A `large_gemm` should be wgmma fed by TMA; `tf32` is torch's permission."""
         opcodes, lines = self.opcodes(), self.instructions
         broken = {
-            "spills": self.spill_bytes or opcodes["STL"] or opcodes["LDL"],
+            "spills": hopper and (self.spill_bytes or opcodes["STL"] or opcodes["LDL"]),
             "serialised wgmma": self.serialised,
-            "no wgmma": hopper_gemm and not opcodes["HGMMA"],
-            "no TMA load": hopper_gemm and not opcodes["UTMALDG"],
+            "no wgmma": hopper and large_gemm and not opcodes["HGMMA"],
+            "no TMA load": hopper and large_gemm and not opcodes["UTMALDG"],
             "TF32 that torch does not allow": not tf32 and any("TF32" in text for text in lines),
             "a minimum or maximum that drops NaN": any("FMNMX" in text and ".NAN" not in text for text in lines),
         }

@@ -11,11 +11,15 @@ class Shape(NamedTuple):
     intermediate: int
     ranks: int
     activation: str
-    gated: bool = False  # a gated MLP has no biases, and its block has RMSNorm
+    gated: bool = False  # a gated MLP has no biases
 
     @property
     def stripe(self) -> int:
         return self.intermediate // self.ranks
+
+    @property
+    def norm(self) -> str:
+        return "rms" if self.gated else "layer"
 
     def work(self, layer: str) -> Work:
         widths = (self.hidden // self.ranks, self.stripe) if layer == "block" else (self.stripe,)
@@ -33,7 +37,7 @@ class Sizes(NamedTuple):
     decode_tokens: tuple[int, ...]
     overlap_tokens: tuple[int, ...]  # down to counts where overlap can lose
 
-    def overlap_cases(self) -> list[tuple[str, Shape, int]]:
+    def overlaps(self) -> list[tuple[str, Shape, int]]:
         """(layer, shape, tokens), for the shapes that are split as widely as the first."""
         first = self.shapes[0]
         layers = [("block", first), *(("mlp", shape) for shape in self.shapes if shape.ranks == first.ranks)]

@@ -1,0 +1,100 @@
+"""The overlap on real ranks, beside other libraries: torchrun --nproc-per-node N -m bench.overlap
+
+Without a GPU for each rank it rehearses at tiny sizes on gloo.
+"""
+
+import argparse
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import tp_triton as tp
+from bench import layers, peers, results, summary
+from bench.overlap_row import Overlap
+from bench.race import DTYPE, Contender, Rig, check
+from bench.results import Row
+from bench.shapes import FULL, Shape
+from tp_triton.cli import ranks
+from tp_triton.collectives import link_named
+
+
+def _entered(overlap: Overlap, name: str, build: Callable[[], Any], sliced: bool) -> Contender | str:
+    """The checked contender, or why it does not run. A `sliced` one takes and gives this rank's slice of the tokens."""
+    mesh = overlap.ours.mesh
+    try:
+        contender = layers.inference(build(), tp.split_sequence(overlap.x, mesh) if sliced else overlap.x)
+        (y,) = contender()
+        check(name, [tp.gather_sequence(y, mesh) if sliced else y], overlap.plain, overlap.exact)
+        fault = None
+    except Exception as error:
+        fault = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    faults: list[str | None] = [None] * mesh.size()
+    dist.all_gather_object(faults, fault, mesh.get_group())
+    return next(filter(None, faults), None) or contender
+
+
+def _sequence_parallel(ours: Any) -> Any:
+    twin = copy.deepcopy(ours)
+    twin.chunks, twin.sequence_parallel = None, True
+    return twin
+
+
+def measure(layer: str, shape: Shape, tokens: int, mesh: DeviceMesh, rig: Rig) -> Row:
+    heads = rig.sizes.heads
+    ours = layers.our_layer(layer, shape, heads, mesh, device=rig.device, dtype=DTYPE)
+    link = link_named(ours.group)
+    overlap = Overlap(layer, shape, tokens, ours, link, rig, exact_link=link)
+    entrants = [
+        (overlap.contenders, "dtensor", partial(peers.dtensor, layer, shape, heads, ours), False),
+        (overlap.contenders, "megatron", partial(peers.megatron, layer, shape, heads, ours), False),
+    ]
+    if tokens % mesh.size() == 0:
+        entrants.append((overlap.variants, "sequence parallel", partial(_sequence_parallel, ours), True))
+        if layer == "mlp":
+            entrants.append((overlap.contenders, "async-tp", partial(peers.async_tp, ours), True))
+    absent = {}
+    for field, name, build, sliced in entrants:
+        entry = _entered(overlap, name, build, sliced)
+        if isinstance(entry, str):
+            absent[name] = entry
+        else:
+            field[name] = entry
+    return overlap.measure() | {"ranks": mesh.size(), "absent": absent}
+
+
+def run(out: Path, rehearsal: bool, mesh: DeviceMesh) -> tuple[Path, dict[str, Any]]:
+    rig = Rig(torch.empty(0, device=mesh.device_type).device, rehearsal)
+    document = results.new(f"{mesh.size()} x {rig.name}", results.PIPELINE, rehearsal)
+    path = out / results.file_name(document)
+    for layer, shape, tokens in rig.sizes.overlaps():
+        row = {"suite": "overlap", "case": f"{shape.name} {layer}", "tokens": tokens}
+        document["rows"].append(row | measure(layer, shape._replace(ranks=mesh.size()), tokens, mesh, rig))
+        if mesh.get_local_rank() == 0:
+            results.save(path, document)
+            print(f"measured {row['case']} at {tokens} tokens", file=sys.stderr)
+    return path, document
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="torchrun --nproc-per-node N -m bench.overlap", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the result file")
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, whose figures count for nothing")
+    arguments = parser.parse_args()
+    count = ranks.launched_ranks() or 1
+    if count not in (2, 4, 8):
+        parser.error(f"start it by torchrun on 2, 4 or 8 ranks, which split {FULL.heads} heads evenly, not on {count}")
+    rehearsal = arguments.rehearse or not torch.cuda.is_available() or ranks.shares_gpus(count)
+    if finished := ranks.run(partial(run, arguments.out, rehearsal), count):
+        path, document = finished
+        print(f"Measured on {document['device']}\n\n{summary.table('overlap', document['rows'])}\n\nSaved in {path}")
+
+
+if __name__ == "__main__":
+    main()

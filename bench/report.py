@@ -1,0 +1,129 @@
+"""Files new results in bench/results, and from all that is there rewrites docs/performance.md's tables and plots."""
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench import host_time, plots, results, summary
+from bench.results import Row
+from bench.shapes import FULL
+from tp_triton import cost, profiles, schedule
+
+_FOLDERS = {"machine-code": "compiler", "host-time": "host"}  # the top of bench/results is for GPUs alone
+_TITLES = {"overlap-emulated": "overlap, with an emulated link", "overlap": "overlap, on real ranks"}
+_MODELLED_TOKENS = (128, 512, 1024, 2048, 4096, 8192, 16384)
+_SHOWN_CASES = ("gelu-", "gelu_tanh-", "gated-silu-")
+
+
+def _measured(path: Path) -> dict[str, Any]:
+    document = results.load(path)
+    if document.get("rehearsal"):
+        raise SystemExit(f"{path} is from a rehearsal, whose figures count for nothing")
+    return document
+
+
+def file_results(paths: Sequence[Path], folder: Path) -> None:
+    for path, document in [(path, _measured(path)) for path in paths]:  # all are read before any is filed
+        if kind := next((_FOLDERS.get(row["suite"]) for row in document["rows"]), None):
+            results.save(folder / kind / path.name, document)
+        else:
+            home = folder / results.file_name(document)
+            results.save(home, results.merged(_measured(home), document) if home.exists() else document)
+
+
+def _documents(folder: Path, sources: Sequence[str]) -> Iterator[dict[str, Any]]:
+    current = results.source_hash(sources)
+    for document in map(_measured, sorted(folder.glob("*.json"))):
+        for row in (*document["rows"], *document.get("checks", ())):
+            if row.get("source_hash", document["source_hash"]) != current:
+                row["stale"] = document["stale"] = True
+        yield document
+
+
+def _origin(verb: str, document: dict[str, Any]) -> str:
+    versions = document["versions"]
+    text = f"{verb} {document['device']}, with torch {versions['torch']} and Triton {versions['triton']}."
+    return text + " **Stale:** the sources have changed since." * document.get("stale", False)
+
+
+def gpu(folder: Path, page: Path) -> Iterator[str]:
+    documents = list(_documents(folder, results.PIPELINE))
+    if not documents:
+        yield "**No GPU figure exists yet.** Nothing in this project has been timed on a GPU."
+    if not any("H100" in document["device"] and "checks" in document for document in documents):
+        yield summary.targets([])
+    for document in documents:
+        device, rows = document["device"], document["rows"]
+        yield from (f"### {device}", _origin("Measured on", document))
+        if "checks" in document:  # from the pass, which the targets are for
+            yield from (summary.targets(rows), summary.checks(document["checks"]))
+        for suite in dict.fromkeys(row["suite"] for row in rows):
+            title, plot = _TITLES.get(suite, suite), f"plots/{Path(results.file_name(document)).stem}-{suite}.svg"
+            own = [row for row in rows if row["suite"] == suite]
+            stale = " (stale)" * any(row.get("stale") for row in own)
+            plots.speedups(page.parent / plot, f"{title}: measured on {device}{stale}", own)
+            yield from (f"#### {title}", f"![{title}]({plot})", summary.table(suite, own))
+
+
+def modelled(folder: Path, page: Path) -> Iterator[str]:
+    rows: list[Row] = []
+    for layer, shape, tokens in FULL._replace(overlap_tokens=_MODELLED_TOKENS).overlaps():
+        work, profile = shape.work(layer), profiles.preset("nvlink", shape.ranks)
+        sizes = schedule.plan(work, tokens, None, profile).sizes
+        times = {"ours_us": cost.total_us(work, sizes, profile)}
+        whole = {"peers_us": {"one chunk": cost.total_us(work, (tokens,), profile)}}
+        name = f"{shape.name} {'block, after the attention core' if layer == 'block' else 'MLP'}"
+        rows.append({"suite": "modelled", "case": name, "tokens": tokens, "chunks": sizes} | times | whole)
+    plots.speedups(page.parent / "plots/modelled.svg", "Modelled, not measured: the schedule over one chunk", rows)
+    yield "![Modelled speed-up against tokens](plots/modelled.svg)"
+    shown = [row for row in rows if row["tokens"] in (512, 2048, 8192)]
+    yield summary.table("modelled", sorted(shown, key=lambda row: row["case"].lower()))
+
+
+def host(folder: Path, page: Path) -> Iterator[str]:
+    for document in _documents(folder / _FOLDERS["host-time"], results.MODULES):
+        yield from (_origin("Measured on", document), host_time.table(document["rows"]))
+
+
+def compiler(folder: Path, page: Path) -> Iterator[str]:
+    documents = list(_documents(folder / _FOLDERS["machine-code"], results.KERNELS))
+    for document in documents:
+        rows = document["rows"]
+        passed = sum(not row["faults"] for row in rows)
+        yield f"{_origin('Compiled for', document)} {passed} of {len(rows)} kernels pass the gates."
+    kernels: dict[tuple[str, str], dict[int, Row]] = {}
+    for place, document in enumerate(documents):
+        for row in document["rows"]:
+            if row["case"].startswith(_SHOWN_CASES) and row["case"].endswith(("inference", "training")):
+                kernels.setdefault((row["kernel"], row["config"]), {}).setdefault(place, row)
+    keys = ("registers", "spill_bytes", "shared_bytes", "instructions")
+    lines = [
+        (*kernel, *(" / ".join(str(row[key]) for row in found.values()) for key in keys))
+        for kernel, found in kernels.items()
+    ]
+    yield results.table(("kernel", "configuration", *(key.replace("_", " ") for key in keys)), lines)
+
+
+def rewrite(folder: Path, page: Path) -> None:
+    text = page.read_text("utf-8")
+    for section in (gpu, modelled, host, compiler):
+        begin, end = (f"<!-- {edge} {section.__name__} -->" for edge in ("begin", "end"))
+        if not (found := re.search(f"{begin}.*{end}", text, re.DOTALL)):
+            raise SystemExit(f"{page} lacks the marks {begin} and {end}")
+        text = text[: found.start()] + "\n\n".join([begin, *section(folder, page), end]) + text[found.end() :]
+    page.write_text(text, "utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, metavar="FILE", help="a result file of any benchmark")
+    folder, page = results.ROOT / "bench/results", results.ROOT / "docs/performance.md"
+    file_results(parser.parse_args().files, folder)
+    rewrite(folder, page)
+    print(f"Rewrote {page}")
+
+
+if __name__ == "__main__":
+    main()

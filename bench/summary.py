@@ -1,0 +1,106 @@
+"""Result rows as tables, and the targets that they are held to."""
+
+from collections.abc import Callable, Sequence
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from bench import results
+from bench.results import Row
+from bench.shapes import FULL, HEADLINE
+
+
+def speedup(row: Row) -> float:
+    """Over the fastest peer."""
+    return min(row["peers_us"].values()) / row["ours_us"]
+
+
+class Target(NamedTuple):
+    suite: str
+    about: str
+    least: float
+    cases: int  # that it covers, in a whole run
+    covers: Callable[[Row], bool] = lambda row: True
+    combine: Callable[[list[float]], float] = geometric_mean
+
+
+def _overlap(about: str, least: float, covers: Callable[[Row], bool], combine: Any = geometric_mean) -> Target:
+    cases = [{"case": f"{shape.name} {layer}", "tokens": tokens} for layer, shape, tokens in FULL.overlaps()]
+    return Target("overlap-emulated", f"emulated link: {about}", least, sum(map(covers, cases)), covers, combine)
+
+
+def _headline(layer: str) -> Callable[[Row], bool]:
+    return lambda row: (row["case"], row["tokens"]) == (f"{HEADLINE.name} {layer}", 8192)
+
+
+_CALLS = len(FULL.shapes) * len(FULL.tokens)
+TARGETS = (
+    Target("gemm", "our kernel in three layouts, over cuBLAS", 0.97, 3 * _CALLS),
+    Target("mlp", "a rank's shard, over the fastest of eager, torch.compile and cuBLASLt", 1.05, 2 * _CALLS),
+    Target("decode", "1 to 64 tokens in a CUDA graph, over cuBLAS", 1.0, len(FULL.shapes) * len(FULL.decode_tokens)),
+    _overlap("MLPs from 2048 tokens up", 1.15, lambda row: row["case"].endswith("mlp") and row["tokens"] >= 2048),
+    _overlap("the headline MLP at 8192 tokens", 1.25, _headline("mlp")),
+    _overlap("the headline block at 8192 tokens", 1.3, _headline("block")),
+    _overlap("the worst case at any token count", 0.98, lambda row: True, min),
+)
+
+
+def _standing(target: Target, rows: list[Row]) -> str:
+    if not rows:
+        return "unmeasured"
+    figure = target.combine([speedup(row) for row in rows])
+    verdict = "met" if figure >= target.least else "missed"
+    text = f"{figure:.3f}x: " + (verdict if len(rows) >= target.cases else f"only {len(rows)} of {target.cases} cases")
+    if all("in_graph" in row for row in rows):
+        text += f" ({target.combine([speedup(row['in_graph']) for row in rows]):.3f}x in a graph)"
+    return text + " (stale)" * any(row.get("stale") for row in rows)
+
+
+def targets(rows: Sequence[Row]) -> str:
+    lines = [
+        (t.suite, t.about, f"{t.least}x", _standing(t, [r for r in rows if r["suite"] == t.suite and t.covers(r)]))
+        for t in TARGETS
+    ]
+    return results.table(("suite", "speed-up of", "target", "result"), lines)
+
+
+# The columns that only some suites have: the row's key, the heading, and how to write the value.
+_EXTRAS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("in_graph", "in a graph", lambda timed: f"{speedup(timed):.2f}x"),
+    ("tflops", "TFLOP/s", "{:.0f}".format),
+    ("bandwidth_share", "of memory bandwidth", "{:.0%}".format),
+    ("compute_us", "compute alone, µs", "{:.0f}".format),
+    ("link_us", "link alone, µs", "{:.0f}".format),
+    ("hidden_share", "of the link hidden", "{:.0%}".format),
+    ("chunks", "chunks", lambda sizes: " ".join(map(str, sizes))),
+    ("peak_bytes", "peak MiB", lambda peaks: ", ".join(f"{name} {n / 2**20:.0f}" for name, n in peaks.items())),
+    ("stale", "sources", lambda stale: "stale" if stale else "current"),
+)
+
+
+def table(suite: str, rows: Sequence[Row]) -> str:
+    rows = [row for row in rows if row["suite"] == suite]
+    peers = list(dict.fromkeys(name for row in rows for name in row["peers_us"]))
+    extras = [extra for extra in _EXTRAS if any(extra[0] in row for row in rows)]
+    header = ["case", "tokens", *(f"{name}, µs" for name in ("ours", *peers)), "speed-up", *(e[1] for e in extras)]
+    lines = [
+        [
+            row["case"],
+            row["tokens"],
+            *(f"{us:.1f}" if us else "" for us in (row["ours_us"], *map(row["peers_us"].get, peers))),
+            f"{speedup(row):.2f}x",
+            *(write(row[key]) if key in row else "" for key, _, write in extras),
+        ]
+        for row in rows
+    ]
+    absent = {name: why for row in rows for name, why in row.get("absent", {}).items()}
+    return results.table(header, lines) + "".join(f"\n\n{name} did not run: `{why}`" for name, why in absent.items())
+
+
+def checks(outcomes: Sequence[Row]) -> str:
+    lines = []
+    for phase in dict.fromkeys(outcome["suite"] for outcome in outcomes):
+        own = [outcome for outcome in outcomes if outcome["suite"] == phase]
+        failed = [o["case"] + " (optional)" * o["optional"] for o in own if not o["passed"]]
+        seconds = round(sum(outcome["seconds"] for outcome in own))
+        lines.append((phase, f"{len(own) - len(failed)} of {len(own)}", seconds, "; ".join(failed[:5])))
+    return results.table(("phase", "passed", "seconds", "first failures"), lines)

@@ -1,0 +1,141 @@
+"""The real compiler, with no GPU. It cannot share a process with the interpreter, so it runs in a worker."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import triton
+import triton.language as tl
+
+from bench import launches, link, machine_code, results, sass
+from bench.shapes import HEADLINE, LLAMA_70B
+from tp_triton import profiles
+from tp_triton.kernels.activation import ACTIVATIONS
+from tp_triton.kernels.offline import CARDS, compiling_for
+
+pytestmark = pytest.mark.slow
+COMPILING = {"TRITON_INTERPRET": "0"}
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, COMPILING):
+            pool.submit(int).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def rows_for(card, names):
+    return [row for row, _ in machine_code.compile_cases(card, names)]
+
+
+def test_sm90_kernels_pass_the_gates(tmp_path):
+    command = [sys.executable, "-m", "bench.machine_code", "--arch", "sm90", "--out", tmp_path]
+    done = subprocess.run(command, cwd=results.ROOT, env=os.environ | COMPILING, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = json.loads(next(tmp_path.glob("*.json")).read_text())["rows"]
+    assert all((tmp_path / row["file"]).read_bytes().startswith(b"\x7fELF") for row in rows)
+    assert all(row["file"].split(".")[0] in done.stdout and not row["spill_bytes"] for row in rows)
+    by_tma = {row["kernel"] for row in rows if {"HGMMA", "UTMALDG", "UTMASTG"} <= set(row["opcodes"])}
+    forms = [f"{form}{gated}" for form in ("NT {}", "NT {}+save", "NN d{}") for gated in ("", "+gated")]
+    wanted = [form.format(activation) for form in forms for activation in ACTIVATIONS]
+    assert by_tma >= {f"gemm {name}" for name in (*wanted, "NT none", "NN none", "TN none")}
+    assert {"finish", "norm", "norm_backward", "dropout"} <= {row["kernel"] for row in rows}
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm100", "sm120"])
+def test_other_cards_take_their_first_configuration(compiler, arch):
+    rows = compiler(rows_for, CARDS[arch], ["gelu-training", "gated-silu-inference", "gated-silu-64-tokens"])
+    assert len(rows) >= 8
+    assert [row for row in rows if row["faults"] or row["shared_bytes"] > CARDS[arch].shared_memory] == []
+
+
+@pytest.mark.parametrize("shared_memory", [101376, 65536])
+def test_fp32_swiglu_fits_small_cards(compiler, shared_memory):
+    rows = compiler(rows_for, CARDS["sm89"]._replace(shared_memory=shared_memory), ["gated-silu-fp32"])
+    assert {"gemm NT silu+save+gated", "gemm NN dsilu+gated"} <= {row["kernel"] for row in rows}
+    assert [row for row in rows if row["faults"] or row["shared_bytes"] > shared_memory] == []
+
+
+def code_of(case):
+    with compiling_for(CARDS["sm90"]) as launched:
+        launches.cases()[case]()
+    return sass.disassemble(launched[0])
+
+
+def test_tf32_is_used_when_torch_allows_it(compiler):
+    code = compiler(code_of, "gelu-tf32")
+    assert code.faults(hopper=True, tf32=True) == []
+    assert code.faults(hopper=True) == ["TF32 that torch does not allow"]
+
+
+def test_gelu_keeps_nan_through_its_minimum_and_maximum(compiler):
+    assert any(text.startswith("FMNMX.NAN") for text in compiler(code_of, "gelu-inference").instructions)
+
+
+@triton.jit
+def careless(a, b, out, steps, FAULT: tl.constexpr):
+    SIDE: tl.constexpr = 128 if FAULT == "spills" else 64
+    rows, depths = tl.arange(0, SIDE), tl.arange(0, 64)
+    acc = tl.zeros((SIDE, SIDE), tl.float32)
+    for step in range(steps):
+        left = tl.load(a + step * 64 * SIDE + rows[:, None] * 64 + depths[None, :])
+        right = tl.load(b + step * 64 * SIDE + rows[None, :] * 64 + depths[:, None])
+        acc = tl.dot(left, right, acc)
+    tl.store(out + rows[:, None] * SIDE + rows[None, :], tl.maximum(acc, 0.0))
+
+
+def careless_faults(fault):
+    with compiling_for(CARDS["sm90"]) as launched:
+        careless[(1,)](launches.meta(1), launches.meta(1), launches.meta(1), 5, fault, num_stages=2, maxnreg=128)
+    return sass.disassemble(launched[0]).faults(hopper=True, large_gemm=True)
+
+
+def test_the_gates_can_fail(compiler):
+    everywhere = ["no TMA load", "a minimum or maximum that drops NaN"]
+    assert compiler(careless_faults, "none") == everywhere
+    assert compiler(careless_faults, "spills") == ["spills", "serialised wgmma", *everywhere]
+
+
+def faults_when_memory_is_misjudged():
+    with mock.patch("tp_triton.kernels.config.Config.fits", return_value=True):
+        return rows_for(CARDS["sm90"]._replace(shared_memory=200_000), ["gelu-inference"])[0]["faults"]
+
+
+def test_a_fallback_breaks_the_gate(compiler):
+    assert compiler(faults_when_memory_is_misjudged) == ["fell back from 128x256x64 w8 s4 e4 tma"]
+
+
+def specialisations(shape, counts):
+    keys = set()
+    with triton.knobs.runtime.scope(), compiling_for(CARDS["sm90"]._replace(name="never compiled for")):
+        triton.knobs.runtime.jit_cache_hook = lambda key, **_: keys.add(key) or True  # true skips the compiler
+        for tokens in counts:
+            launches.run("mlp", shape, tokens, train=True)
+    return keys
+
+
+@pytest.mark.parametrize("shape", [HEADLINE, LLAMA_70B], ids=lambda shape: shape.name)
+def test_token_counts_cause_few_compilations(compiler, shape):
+    # Choices change only at whole tiles of rows or of K, and Triton tells apart 1 and the multiples of 16.
+    counts = [count for count in range(1, 4097) if count <= 64 or count % 64 in (0, 1, 16)]
+    assert 6 <= len(compiler(specialisations, shape, counts)) <= 80
+
+
+def link_code():
+    message = launches.meta(8192, 8192)
+    with compiling_for(CARDS["sm90"]) as launched:
+        link.EmulatedLink(None, profiles.preset("nvlink", 8)).send("all_reduce", message, message)
+    return launched[0].blocks, sass.disassemble(launched[0])
+
+
+def test_the_emulated_link_fills_its_sms_and_watches_the_clock(compiler):
+    blocks, code = compiler(link_code)
+    assert blocks == 16 and code.faults(hopper=True) == []
+    assert code.registers * 32 * link.WARPS > 65536 - 8192  # the smallest GEMM block needs 8192
+    assert all(any(part in text for text in code.instructions) for part in ("LDG.E.128", "STG.E.128", "GLOBALTIMER"))
