@@ -75,7 +75,7 @@ def assert_close(actual, expected):
 
 
 def assert_step_as_dense(ours, dense, inputs, call=None):
-    mine, theirs = (call or ours)(**inputs), dense(**inputs)
+    mine, theirs = (ours if call is None else call)(**inputs), dense(**inputs)
     assert_close((mine.loss, mine.logits), (theirs.loss, theirs.logits))
     mine.loss.backward()
     theirs.loss.backward()
@@ -96,8 +96,14 @@ def train(model, optimizer, steps, family="llama", rows=slice(None)):
 
 
 def grid(*names):
-    """The four ranks as a 2x2 mesh, or with three names as 2x1x2."""
-    return DeviceMesh(DEVICE, torch.arange(4).view(2, *[1] * (len(names) - 2), 2), mesh_dim_names=names)
+    """The four ranks as a 2x2 mesh."""
+    return DeviceMesh(DEVICE, torch.arange(4).view(2, 2), mesh_dim_names=names)
+
+
+def first_ranks(count):
+    """All four ranks call this. Those that are left out get None."""
+    group = dist.new_group(list(range(count)))
+    return DeviceMesh.from_group(group, DEVICE) if dist.get_rank() < count else None
 
 
 def wait(mesh):

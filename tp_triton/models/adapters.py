@@ -1,5 +1,6 @@
 """peft's LoRA. The factor on a layer's sharded side is sharded as that layer is, and the other stays whole."""
 
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -55,4 +56,7 @@ def _refuse_late_adapters(parent: nn.Module, name: str, child: nn.Module | None)
         )
 
 
-nn.modules.module.register_module_module_registration_hook(_refuse_late_adapters)
+@cache
+def guard_against_late_adapters() -> None:
+    """Once a process. peft calls nothing of ours, so the check runs when it makes a model its child."""
+    nn.modules.module.register_module_module_registration_hook(_refuse_late_adapters)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from tp_triton import private
 from tp_triton.models.layers import STRIPES, Projection
@@ -44,6 +45,7 @@ class Replicated(nn.Module):
     """Its parameters are DTensors, as optimizers and checkpoints need, and plain tensors while its forward runs."""
 
     tp_summed_over = ""  # a group whose ranks each use the parameters on their own heads
+    tp_tag = 0  # tells this module's sums from another's
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tables: list[Any] = [self._parameters]
@@ -51,13 +53,32 @@ class Replicated(nn.Module):
         held = [(table, name, value) for table in tables for name, value in table.items() if value is not None]
         try:
             for table, name, value in held:
-                table[name] = (
-                    pairs.sum_gradient(local(value), self.tp_summed_over) if self.tp_summed_over else local(value)
-                )
+                table[name] = self.tp_local(name, value)
             return super().forward(*args, **kwargs)
         finally:
             for table, name, value in held:
                 table[name] = value
+
+    def tp_local(self, name: str, parameter: Tensor) -> Tensor:
+        if not self.tp_summed_over:
+            return local(parameter)
+        return pairs.sum_gradient(local(parameter), self.tp_summed_over, tag=self.tp_tag ^ len(name))
+
+
+class ReplicatedLeaf(Replicated):
+    """A library's layer, which compiles without a break. It is traced with no write to the module, since compiled
+    activation checkpointing allows none.
+    """
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return super(Replicated, self).forward(*args, **kwargs)
+        return Replicated.forward(self, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        traced = torch.compiler.is_dynamo_compiling() and isinstance(value, DTensor)
+        return self.tp_local(name, value) if traced else value  # type: ignore[arg-type]
 
 
 def _plain(module: Any) -> bool:
@@ -75,17 +96,16 @@ class FusedForward(nn.Module):
     """Runs the module's MLP as one op. If a part has been hooked, wrapped or replaced, its own forward runs."""
 
     tp_mlp: MLP | None = None  # a slice of a Sequential is a new one, which has none
-    tp_activation: tuple[type, str]  # the type of what the module holds, and our name for it
+    tp_activation: tuple[Any, str]  # the module or function, if the plan named an attribute, and our name for it
 
     def tp_fused(self, x: Tensor) -> Tensor | None:
         if (style := self.tp_mlp) is None:
             return None
         row, columns = find(self, style.out), [find(self, name) for name in (style.first, style.up) if name]
-        kind, activation = self.tp_activation
-        function = activation if kind is str else find(self, style.activation)
+        function, activation = self.tp_activation
         if not (
             type(row) is RowParallelLinear
-            and type(function) is kind
+            and (function is None or find(self, style.activation) is function)
             and _plain(row)
             and _plain(function)
             and all(row._can_fuse(layer, ColumnParallelLinear) for layer in columns)

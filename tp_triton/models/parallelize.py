@@ -43,6 +43,7 @@ def parallelize(model: Model, mesh: DeviceMesh | None, plan: Mapping[str, Any] |
             )
     surgery.check_shared_modules()
     surgery.carry_out(surgery.splits())
+    adapters.guard_against_late_adapters()
     return model
 
 

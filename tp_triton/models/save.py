@@ -1,6 +1,5 @@
 """A sharded model out to an ordinary Hugging Face checkpoint."""
 
-import copy
 import os
 import tempfile
 from pathlib import Path
@@ -71,8 +70,8 @@ def _adapter_needs(model: Any) -> set[str]:
 
 def _write(model: Any, state: dict[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    dense = copy.copy(model)
-    vars(dense).update(tp_group=None, should_save_on_this_rank=lambda main: True)  # not only on global rank 0
+    dense = object.__new__(type(model))  # a shallow copy whose own save_pretrained runs, on any global rank
+    vars(dense).update(vars(model), tp_group=None, should_save_on_this_rank=lambda main: True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
         dense.save_pretrained(staging, state_dict=state, max_shard_size=_ONE_FILE)
         files = [path for path in Path(staging).rglob("*") if path.is_file()]

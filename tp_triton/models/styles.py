@@ -112,7 +112,7 @@ def _sequential(surgery: Surgery, name: str) -> None:
 def _mlp(surgery: Surgery, name: str, style: MLP) -> None:
     module, columns = _get(surgery, name), [join(name, key) for key in (style.first, style.up) if key]
     named = style.activation in ACTIVATIONS and not hasattr(module, style.activation)
-    function = style.activation if named else _get(surgery, join(name, style.activation))
+    function = None if named else _get(surgery, join(name, style.activation))
     activation = style.activation if named else activation_of(function, join(name, style.activation))
     shapes = {path: tuple(_features(surgery, path)) for path in (*columns, join(name, style.out))}
     inner, outer = shapes[join(name, style.out)]
@@ -130,7 +130,7 @@ def _mlp(surgery: Surgery, name: str, style: MLP) -> None:
     _row(surgery, join(name, style.out))
     if shapes[columns[0]][0] == outer:  # as the fused op needs
         mixin = mixins.FusedBertLayer if isinstance(style, BertMLP) else mixins.FusedModule
-        surgery.mix_in(name, mixin, tp_mlp=style, tp_activation=(type(function), activation))
+        surgery.mix_in(name, mixin, tp_mlp=style, tp_activation=(function, activation))
 
 
 def _attention(surgery: Surgery, name: str, style: Attention) -> None:

@@ -1,5 +1,6 @@
 """A list of changes to a model. It is drawn up and checked whole, and only then carried out."""
 
+import zlib
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,12 @@ class Surgery:
                 raise ValueError(f"{name} is a {type(module).__name__}, whose masks could differ between the ranks")
             holders = [module, *(child for child in module.children() if isinstance(child, mixins.PASSIVE))]
             if name not in self.aliases and any(list(holder.parameters(recurse=False)) for holder in holders):
-                self.mix_in(name, mixins.Replicated, tp_summed_over=self.group if name in self.summed else "")
+                summed = dict(tp_summed_over=self.group, tp_tag=zlib.crc32(name.encode()))
+                library = type(module).__module__.startswith(("torch.", "transformers."))
+                leaf = library and not list(module.children()) and not isinstance(module, nn.RNNBase)
+                self.mix_in(
+                    name, mixins.ReplicatedLeaf if leaf else mixins.Replicated, **summed if name in self.summed else {}
+                )
 
     def check_shared_modules(self) -> None:
         """A module that has two names must be treated alike under both."""

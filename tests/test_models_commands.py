@@ -1,0 +1,108 @@
+"""A model's sizes, `check --model`, and the two examples, on folders as users have them."""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.commands import python, torchrun
+from tests.tiny_models import VOCAB, build, transformers, wait
+from tp_triton.cli.check_model import check_model
+from tp_triton.models import mixins
+from tp_triton.models.sizes import Sizes, model_sizes
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("gpt2", Sizes(32, 38, 4, 4, 8, 2, VOCAB, "gelu_tanh", False, True, "layer")),
+        ("vit", Sizes(32, 38, 4, 4, 8, 2, 0, "gelu", False, True, "layer")),
+        ("qwen3", Sizes(32, 38, 8, 2, 6, 2, VOCAB, "silu", True, False, "rms")),
+    ],
+)
+def test_sizes_come_from_the_config_alone(family, sizes, tmp_path):
+    (tmp_path / "config.json").write_text(build(family).config.to_json_string(), newline="\r\n")
+    assert model_sizes(str(tmp_path)) == sizes
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (None, "no config.json"),
+        ('\ufeff{"model_type": "gpt2"}', "BOM"),
+        ('{"model_type": ', "not a valid JSON"),
+        ('{"model_type": "t5"}', "'t5' is not one of"),
+        ('{"model_type": "gpt2", "n_head": 0}', "num_attention_heads"),
+        ('{"model_type": "gpt2", "n_embd": "wide"}', "n_embd"),
+        ('{"model_type": "vit", "hidden_act": "mish"}', "Mish"),
+    ],
+)
+def test_a_bad_config_is_named(config, cause, tmp_path):
+    if config:
+        (tmp_path / "config.json").write_text(config, encoding="utf-8")
+    with pytest.raises((ValueError, OSError), match=cause):
+        model_sizes(str(tmp_path))
+
+
+def test_without_transformers_the_message_says_what_to_install(tmp_path):
+    with mock.patch.dict(sys.modules, transformers=None), pytest.raises(ValueError, match="pip install"):
+        model_sizes(str(tmp_path))
+
+
+@pytest.mark.twin
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("gpt2", torch.float32), ("llama", torch.bfloat16), ("vit", torch.float32)], ids=str
+)
+def test_the_check_passes_on_a_folder_and_fails_on_a_wrong_layer(mesh, family, dtype, tmp_path):
+    if mesh.get_local_rank() == 0:
+        build(family).save_pretrained(tmp_path)
+    wait(mesh)
+    report = json.loads(json.dumps(check_model(str(tmp_path), mesh, dtype)))
+    assert report["passed"], report["errors"]
+    assert report.get("text") == report.get("dense_text") and ("text" in report) == (family != "vit")
+    assert max(report["weights"]["ranks"]) < 0.7 * report["weights"]["dense"]
+
+    with mock.patch.object(mixins, "mlp", lambda x, *_: torch.zeros_like(x)):
+        report = check_model(str(tmp_path), mesh, dtype)
+    assert not report["passed"] and not report["errors"]["logits"]["passed"]
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_command_passes_on_distilgpt2():
+    report = json.loads(python("-m", "tp_triton", "check", "--tp", 2, "--model", "distilbert/distilgpt2", "--json"))
+    (check,) = report["checks"].values()
+    assert report["passed"] and report["backend"].startswith("triton")
+    assert check["text"] == check["dense_text"]
+    assert max(check["weights"]["ranks"]) < 0.6 * check["weights"]["dense"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A tiny GPT-2 with dropout, and a tokenizer with a token for each letter."""
+    vocabulary = {chr(code): place for place, code in enumerate([*range(33, 33 + VOCAB - 1), ord("Ġ")])}
+    special = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "~")
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], **special).save_pretrained(tmp_path / "tiny")
+    build("gpt2", attn_pdrop=0.1, resid_pdrop=0.1).save_pretrained(tmp_path / "tiny")
+    return tmp_path / "tiny"
+
+
+@pytest.mark.slow
+def test_the_examples_fine_tune_resume_and_generate(folder, tmp_path):
+    def losses():
+        printed = torchrun("examples/finetune.py", "--model", folder, "--out", tmp_path, "--steps=4", "--save-every=2")
+        return re.findall(r"step +(\d) +loss (\S+)", printed)
+
+    unbroken = losses()
+    (tmp_path / "steps/4/.metadata").unlink()  # as if it had been stopped while it saved
+    assert len(unbroken) == 4 and losses() == unbroken[2:]
+
+    tuned = tmp_path / "model"
+    printed = torchrun("examples/generate.py", "--model", tuned, "--prompt", "Each rank", "--tokens", 6)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tuned)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(tuned)
+    tokens = dense.generate(**tokenizer("Each rank", return_tensors="pt"), max_new_tokens=6)
+    assert printed.endswith(tokenizer.decode(tokens[0]) + "\n")

@@ -1,0 +1,106 @@
+"""LoRA through peft."""
+
+import copy
+
+import pytest
+import torch
+
+import tp_triton as tp
+from tests.helpers import assert_equal, assert_same_on_all_ranks, mlp_pair
+from tests.ranks import DEVICE
+from tests.tiny_models import adam, assert_close, assert_step_as_dense, batch, build, gradients, pair, train
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.twin
+
+
+def adapted(model, **options):
+    """Both factors start nonzero, or A would have no gradient."""
+    options = dict(r=3, target_modules="all-linear", init_lora_weights=False) | options
+    return peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **options))
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "bert", "llama", "qwen3"])
+def test_trains_as_dense_and_the_adapter_loads_into_the_dense_model(mesh, family, tmp_path):
+    base = build(family)
+    dense = adapted(copy.deepcopy(base))
+    ours = tp.parallelize(copy.deepcopy(dense), mesh)
+    assert_step_as_dense(ours, dense, batch())
+    assert gradients(ours) and all("lora_" in name for name in gradients(ours))
+    for model in (ours, dense):
+        train(model, adam(model), range(2))
+    tp.save_pretrained(ours, tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(**batch()).logits, dense(**batch()).logits)
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        ("CausalLM", dict(target_modules=["v_proj", "lm_head", "down_proj"], use_rslora=True)),
+        ("CausalLM", dict(target_modules=["q_proj", "o_proj"], lora_bias=True, bias="all")),
+        ("SequenceClassification", dict(task_type="SEQ_CLS")),
+    ],
+)
+def test_options(mesh, task, options, tmp_path):
+    base = build("qwen2", task)
+    dense = adapted(copy.deepcopy(base), **options)
+    ours = tp.parallelize(copy.deepcopy(dense), mesh)
+    inputs = batch() | ({} if task == "CausalLM" else dict(labels=torch.tensor([0, 1], device=DEVICE)))
+    assert_step_as_dense(ours, dense, inputs)
+    with ours.disable_adapter(), dense.disable_adapter():
+        assert_close(ours(**inputs).logits, dense(**inputs).logits)
+    tp.save_pretrained(ours, tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(**inputs).logits, dense(**inputs).logits)
+
+
+def test_dropout_and_sampling_with_ranks_seeded_apart(mesh):
+    model = build("llama")
+    torch.manual_seed(mesh.get_local_rank())
+    model = tp.parallelize(adapted(model, lora_dropout=0.5, task_type="CAUSAL_LM"), mesh).train()
+    train(model, adam(model), range(2))
+    for value in tp.full_state_dict(model).values():
+        assert_same_on_all_ranks(value, mesh)
+    assert_same_on_all_ranks(model.generate(**batch(labels=False), do_sample=True, max_new_tokens=4), mesh)
+
+
+def test_a_meta_model_gets_fresh_adapters_on_loading(mesh, tmp_path):
+    saved, dense = pair(mesh, "llama")
+    tp.save_pretrained(saved, tmp_path)
+    with torch.device("meta"):
+        model = build("llama")
+    model = tp.load_pretrained(tp.parallelize(adapted(model, init_lora_weights=True), mesh), tmp_path)
+    out = model(**batch())
+    assert_close(out.logits, dense(**batch()).logits)
+    out.loss.backward()
+    assert all(grad.any() == ("lora_B" in name) for name, grad in gradients(model).items())
+
+
+def test_what_cannot_be_honoured_is_refused(mesh):
+    merged = adapted(build("llama"))
+    merged.merge_adapter()
+    for model, cause in [
+        (adapted(build("llama"), use_dora=True), "DoraLinearVariant"),
+        (adapted(build("qwen2"), target_modules=["embed_tokens"]), "embed_tokens is a peft"),
+        (adapted(build("qwen2"), modules_to_save=["lm_head"]), "lm_head is a peft"),
+        (peft.get_peft_model(build("llama"), peft.IA3Config()), "IA3Config"),
+        (merged, "merged"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            tp.parallelize(model, mesh)
+
+    for model, target in ((pair(mesh, "llama")[0], "up_proj"), (mlp_pair(mesh)[0], "fc1")):
+        with pytest.raises(ValueError, match="already sharded"):
+            peft.get_peft_model(model, peft.LoraConfig(target_modules=[target]))
+        assert all(parameter.requires_grad for parameter in model.parameters())
+
+    model = tp.parallelize(adapted(build("llama")), mesh)
+    before = model(**batch()).logits
+    for call, cause in [
+        (model.merge_and_unload, "cannot merge"),
+        (lambda: model.save_pretrained("unwritten"), "tp_triton.save_pretrained"),
+        (lambda: model.add_adapter("more", peft.LoraConfig(target_modules=["q_proj"])), "another adapter"),
+    ]:
+        with pytest.raises(NotImplementedError, match=cause):
+            call()
+    assert_equal(model(**batch()).logits, before)

@@ -1,0 +1,137 @@
+"""`check --model`: a Hugging Face model's first MLP, forward and backward, and then the whole model.
+
+Each rank also holds the dense model and a float64 copy of it, so this is for models that fit one device three times.
+"""
+
+import copy
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import tp_triton as tp
+from tp_triton import agreement, reference
+from tp_triton.models.families import family_of, import_transformers
+from tp_triton.models.plan import MLP
+from tp_triton.models.sizes import Sizes, model_sizes, read_config
+from tp_triton.models.surgery import is_conv1d
+from tp_triton.sharding import local
+
+_SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
+
+
+def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> dict[str, Any]:
+    ours, dense = _load(name, mesh, dtype)
+    exact, sizes = copy.deepcopy(dense).double(), model_sizes(name)
+    tokenizer, inputs = _inputs(name, dense)
+    pattern, style = family_of(dense.config).mlp
+    owner = dense.base_model.get_submodule(pattern.replace("*", "0"))
+    seen: list[Tensor] = []
+    owner.get_submodule(style.first).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+
+    with torch.no_grad():
+        texts = {"text": ours, "dense_text": dense} if dense.can_generate() else {}
+        greedy = dict(max_new_tokens=_NEW_TOKENS, do_sample=False, num_beams=1, repetition_penalty=1.0)
+        tokens = {key: model.generate(**inputs, **greedy)[0] for key, model in texts.items()}
+        _round_as_split(dense, ours)
+        with tp.explain() as trace:
+            mine = ours(**inputs)
+        what = next(iter(mine))  # the logits, or without a head the last hidden state
+        precise = {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()}
+        plain, truth = dense(**inputs)[what], exact(**precise)[what]
+        verdicts = {what: reference.judge(mine[what], plain, truth)}
+        if tokens:
+            noise = (plain - truth).abs().max().item()
+            verdicts["greedy text"] = _judge_tokens(exact, *tokens.values(), noise)
+    verdicts = _first_mlp(owner, style, sizes, seen[-1], mesh) | verdicts
+
+    held = sum(local(parameter).numel() for parameter in ours.parameters())
+    everyone = agreement.exchange(mesh.get_group(), (verdicts, held), "the check")
+    errors = {}
+    for key in verdicts:  # each at its worst, since one rank alone can be wrong
+        worst = max((reference.Verdict(*theirs[key]) for theirs, _ in everyone), key=lambda v: (not v.passed, v.ours))
+        errors[key] = worst._asdict() | {"passed": worst.passed}
+    return {
+        "passed": all(error["passed"] for error in errors.values()),
+        "errors": errors,
+        "weights": {"dense": sum(p.numel() for p in dense.parameters()), "ranks": [held for _, held in everyone]},
+        "collectives": {"forward": [event._asdict() for event in trace.collectives]},
+    } | {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
+
+
+def _load(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Ours goes the way of a model too large for one device, and the dense one by transformers' own."""
+    transformers, config = import_transformers(), read_config(name)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    kind = getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
+    with torch.device("meta"):
+        ours = kind._from_config(config, dtype=dtype)
+    tp.load_pretrained(tp.parallelize(ours, mesh), name)
+    dense = kind.from_pretrained(name, dtype=dtype).to(mesh.device_type)
+    if dense.can_generate():
+        ours.generation_config = dense.generation_config
+    return ours.eval(), dense
+
+
+def _inputs(name: str, model: Any) -> tuple[Any, dict[str, Tensor]]:
+    """A seeded image, or a sentence; for a folder without a tokenizer, seeded tokens."""
+    config, generator = model.config, torch.Generator().manual_seed(0)
+    if model.main_input_name == "pixel_values":
+        size = config.image_size
+        shape = (1, config.num_channels, *((size, size) if isinstance(size, int) else size))
+        return None, {"pixel_values": (torch.rand(shape, generator=generator) * 2 - 1).to(model.device, model.dtype)}
+    from transformers.utils import cached_file
+
+    tokenizer, ids = None, torch.randint(config.vocab_size, (1, 8), generator=generator)
+    if cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
+        tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        ids = tokenizer(_SENTENCE, return_tensors="pt").input_ids
+    return tokenizer, {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids, device=model.device)}
+
+
+def _as_linear(layer: Any) -> nn.Linear:
+    weight = layer.weight.T if is_conv1d(layer) else layer.weight
+    linear = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    linear.weight, linear.bias = nn.Parameter(weight.detach()), layer.bias
+    return linear
+
+
+def _round_as_split(dense: nn.Module, ours: nn.Module) -> None:
+    """The accuracy rule compares with PyTorch at the same split, where each rank's partial sum is rounded."""
+
+    def forward(linear: nn.Linear, ranks: int, x: Tensor) -> Tensor:
+        return reference._rows(x, linear, ranks)
+
+    for name, layer in ours.named_modules():
+        if isinstance(layer, tp.RowParallelLinear):
+            theirs = dense.get_submodule(name)
+            theirs.forward = partial(forward, _as_linear(theirs), layer.ranks)
+
+
+def _judge_tokens(exact: Any, ours: Tensor, dense: Tensor, noise: float) -> reference.Verdict:
+    """Zero for the same text. Where they part, how far ours is below the best float64 logit: a near tie may flip."""
+    parted = [place for place, (mine, theirs) in enumerate(zip(ours, dense)) if mine != theirs]
+    if not parted:
+        return reference.Verdict(0.0, 0.0, 4 * noise)
+    logits = exact(ours[None, : parted[0]]).logits[0, -1]
+    mine, theirs = ((logits.max() - logits[tokens[parted[0]]]).item() for tokens in (ours, dense))
+    return reference.Verdict(mine, theirs, 4 * noise)  # two logits, each within twice PyTorch's largest error
+
+
+def _first_mlp(owner: nn.Module, style: MLP, sizes: Sizes, x: Tensor, mesh: DeviceMesh) -> dict[str, reference.Verdict]:
+    layers = [_as_linear(attrgetter(name)(owner)) for name in (style.first, style.up, style.out) if name]
+    with torch.device("meta"):
+        plain = reference.MLP(sizes.hidden, sizes.intermediate, sizes.activation, gated=sizes.gated)
+    for (name, _), layer in zip(list(plain.named_children()), layers):
+        setattr(plain, name, layer)
+    kind: Any = tp.ParallelGatedMLP if sizes.gated else tp.ParallelMLP
+    ours = kind.from_dense(*layers, mesh, activation=sizes.activation, chunks=2)
+    dy = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+    exact = reference.results(copy.deepcopy(plain).double(), x.double(), dy)
+    theirs = reference.results(reference.split_over(plain, mesh.size()), x, dy)
+    verdicts = reference.judge_all(reference.results(ours, x, dy), theirs, exact)
+    return {f"first MLP: {name}": verdict for name, verdict in verdicts.items()}
