@@ -10,6 +10,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bench import commands, isolation, results, suites, summary
 from bench.race import Rig, parse_with_rig
@@ -22,7 +23,7 @@ _CASE_SECONDS = 150
 class Pass:
     def __init__(self, rig: Rig, out: Path, only: str) -> None:
         self.rig, self.only, self.log = rig, only.lower(), out / "log.txt"
-        self.document = results.new(rig.name, results.PIPELINE, rig.rehearsal) | {"checks": []}
+        self.document: dict[str, Any] = results.new(rig.name, results.PIPELINE, rig.rehearsal) | {"checks": []}
         self.path = out / results.file_name(self.document)
         self.outcomes: list[results.Row] = []  # of this run alone
         if self.path.exists():

@@ -1,5 +1,6 @@
 """Runs cases and commands in other processes, so that a crash, a hang or a lost CUDA context costs only its case."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -30,6 +31,7 @@ def _work(pipe: Connection, jobs: Sequence[Callable[[], Iterator[Row]]]) -> None
             pipe.send(Ended(f"{type(error).__name__}: {error}\n{traceback.format_exc()}"))
             return
         pipe.send(Ended(None))
+        gc.collect()  # a job's closures may hold gigabytes in cycles
 
 
 def run_jobs(

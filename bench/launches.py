@@ -26,7 +26,7 @@ def run(
     heads, bias = shape.hidden // shape.ranks // 128, bias or not shape.gated
     sizes = Sizes(shape.hidden, shape.stripe, heads, heads, 128, 1, 0, shape.activation, shape.gated, bias, shape.norm)
     shard = Shard(sizes, 1, dtype)
-    shard.run(layer, shard.inputs(layer, tokens, "meta"), "", profiles.preset("nvlink", shape.ranks), train)
+    shard.call(layer, shard.inputs(layer, tokens, "meta"), "", profiles.preset("nvlink", shape.ranks), train)()
 
 
 def _run_tf32() -> None:

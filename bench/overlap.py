@@ -5,6 +5,7 @@ Without a GPU for each rank it rehearses at tiny sizes on gloo.
 
 import argparse
 import copy
+import gc
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -51,7 +52,7 @@ def measure(layer: str, shape: Shape, tokens: int, mesh: DeviceMesh, rig: Rig) -
     ours = layers.our_layer(layer, shape, heads, mesh, device=rig.device, dtype=DTYPE)
     link = link_named(ours.group)
     overlap = Overlap(layer, shape, tokens, ours, link, rig, exact_link=link)
-    entrants = [
+    entrants: list[tuple[dict[str, Contender], str, Callable[[], Any], bool]] = [
         (overlap.contenders, "dtensor", partial(peers.dtensor, layer, shape, heads, ours), False),
         (overlap.contenders, "megatron", partial(peers.megatron, layer, shape, heads, ours), False),
     ]
@@ -76,6 +77,7 @@ def run(out: Path, rehearsal: bool, mesh: DeviceMesh) -> tuple[Path, dict[str, A
     for layer, shape, tokens in rig.sizes.overlaps():
         row = {"suite": "overlap", "case": f"{shape.name} {layer}", "tokens": tokens}
         document["rows"].append(row | measure(layer, shape._replace(ranks=mesh.size()), tokens, mesh, rig))
+        gc.collect()  # the case's closures hold its tensors in cycles
         if mesh.get_local_rank() == 0:
             results.save(path, document)
             print(f"measured {row['case']} at {tokens} tokens", file=sys.stderr)

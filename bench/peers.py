@@ -23,7 +23,9 @@ def _linears(module: nn.Module) -> dict[str, nn.Linear]:
 def dtensor(layer: str, shape: Shape, heads: int, ours: Any) -> nn.Module:
     state = {name: tensor.to(ours.mesh.device_type) for name, tensor in tp.full_state_dict(ours).items()}
     dense = plain_layer(layer, shape._replace(ranks=1), heads, state)
-    plan = {name: RowwiseParallel() if name.endswith(ROW_LAYERS) else ColwiseParallel() for name in _linears(dense)}
+    plan: dict[str, Any] = {
+        name: RowwiseParallel() if name.endswith(ROW_LAYERS) else ColwiseParallel() for name in _linears(dense)
+    }
     return parallelize_module(dense, ours.mesh, plan)
 
 

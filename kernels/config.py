@@ -67,6 +67,7 @@ class Config:
 
     def __str__(self) -> str:
         text = f"{self.block_m}x{self.block_n}x{self.block_k} w{self.warps} s{self.stages} e{self.subtiles}"
+        text += f" x{self.blocks_per_sm}" * (self.blocks_per_sm > 1) + f" g{self.group_m}" * (self.group_m != 8)
         return text + f" split{self.split_k}" * (self.split_k > 1) + " tma" * self.tma
 
     def tiles(self, problem: Problem) -> int:
@@ -106,7 +107,7 @@ def defaults(problem: Problem, card: Card, sms: int) -> list[Config]:
     """Untuned configurations for `sms` free multiprocessors, best first. The last fits any card."""
     if problem.m <= SMALL_BATCH:
         rows = max(16, 1 << (problem.m - 1).bit_length())
-        depths = (128, 64, 32) if problem.aligned and problem.itemsize == 2 else (32,)
+        depths = (128, 64, 32) if problem.aligned and problem.itemsize == 2 else (32, 16)
         ranked = [Config(rows, 64 // problem.ways, depth, 4, 4, blocks_per_sm=2) for depth in depths]
     else:
         fast = problem.aligned and problem.itemsize == 2

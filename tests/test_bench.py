@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import time
 from functools import partial
 from unittest import mock
@@ -15,24 +13,16 @@ import torch
 from bench import commands, gpu_pass, host_time, isolation, overlap, ragged, report, results, suites, summary
 from bench.race import Rig, WrongResult, check
 from bench.shapes import FULL, TINY
+from tests.commands import python, torchrun
 from tests.ranks import DEVICE
 from tp_triton.cli import main as cli
 
 RIG = Rig(torch.device(DEVICE), rehearsal=True)
 
 
-def python(*words):
-    """As a user would start it: without the tests' interpreter."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", *map(str, words)]
-    done = subprocess.run(command, cwd=results.ROOT, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.mark.slow
 def test_the_pass_rehearses(tmp_path):
-    python("bench.gpu_pass", "--rehearse", "--out", tmp_path)
+    python("-m", "bench.gpu_pass", "--rehearse", "--out", tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log.txt", "rehearsal-on-cpu.json"]
     document = results.load(tmp_path / "rehearsal-on-cpu.json")
     assert {outcome["suite"] for outcome in document["checks"] if outcome["passed"]} == set(gpu_pass.PHASES)
@@ -46,8 +36,7 @@ def test_the_pass_rehearses(tmp_path):
 
 @pytest.mark.slow
 def test_the_overlap_rehearses_under_torchrun(tmp_path):
-    launcher = ("torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
-    printed = python(*launcher, "-m", "bench.overlap", "--rehearse", "--out", tmp_path)
+    printed = torchrun("-m", "bench.overlap", "--rehearse", "--out", tmp_path)
     document = results.load(next(tmp_path.iterdir()))
     assert document["rehearsal"] and "REHEARSAL" in printed and len(document["rows"]) == len(TINY.overlaps())
     for row in document["rows"]:
@@ -57,7 +46,7 @@ def test_the_overlap_rehearses_under_torchrun(tmp_path):
 
 @pytest.mark.slow
 def test_the_trace_names_its_chunks(tmp_path):
-    python("bench.trace", "--rehearse", "--out", tmp_path)
+    python("-m", "bench.trace", "--rehearse", "--out", tmp_path)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {"chunk 0", "chunk 1"} <= {event.get("name") for event in events}
 
@@ -115,8 +104,8 @@ def test_a_kernel_that_writes_nothing_is_not_timed():
         next(suites.gemm(16, 16, 16, "NT", RIG))
 
 
-def job(fate):
-    yield {"process": os.getpid()}
+def job(fate, rig=None):
+    yield {"process": os.getpid(), "ours_us": 1.0, "peers_us": {"peer": 1.0}}
     if fate == "raises":
         raise RuntimeError("an illegal memory access")
     if fate == "dies":
@@ -130,6 +119,20 @@ def test_a_failing_case_costs_only_itself():
     assert faults == [None, "RuntimeError: an illegal memory access", "the process died with status 7", None]
     workers = [item["process"] for _, item in news if isinstance(item, dict)]
     assert workers[0] == workers[1] and len(set(workers)) == 3
+
+
+def test_the_pass_keeps_what_it_has_and_exits_non_zero_after_a_failure(tmp_path, monkeypatch):
+    cases = [suites.Case(fate, 1, partial(job, fate)) for fate in ("raises", "ends")]
+    monkeypatch.setattr(suites, "cases", lambda suite, sizes: cases)
+    monkeypatch.setattr(gpu_pass, "parse_with_rig", lambda parser: (parser.parse_args(), RIG))
+    for phase, only, status in (("gemm", "", 1), ("mlp", "ends", 0), ("mlp", "no such case", 2)):
+        monkeypatch.setattr("sys.argv", ["gpu_pass", "--out", str(tmp_path), "--phases", phase, "--only", only])
+        with mock.patch.dict(os.environ), mock.patch.object(gpu_pass, "signal"), pytest.raises(SystemExit) as ended:
+            gpu_pass.main()
+        assert ended.value.code == status
+    outcomes = results.load(next(tmp_path.glob("*.json")))["checks"]
+    assert [(o["suite"], o["passed"]) for o in outcomes] == [("gemm", False), ("gemm", True), ("mlp", True)]
+    assert "Traceback" in (tmp_path / "log.txt").read_text()
 
 
 def test_a_hang_ends_with_its_phase():

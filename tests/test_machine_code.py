@@ -3,8 +3,6 @@
 import json
 import multiprocessing
 import os
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -12,20 +10,20 @@ import pytest
 import triton
 import triton.language as tl
 
-from bench import launches, link, machine_code, results, sass
+from bench import launches, link, machine_code, sass
 from bench.shapes import HEADLINE, LLAMA_70B
+from tests.commands import python
 from tp_triton import profiles
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.offline import CARDS, compiling_for
 
 pytestmark = pytest.mark.slow
-COMPILING = {"TRITON_INTERPRET": "0"}
 
 
 @pytest.fixture(scope="module")
 def compiler():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, COMPILING):
+        with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "0"}):
             pool.submit(int).result()
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
@@ -34,13 +32,12 @@ def rows_for(card, names):
     return [row for row, _ in machine_code.compile_cases(card, names)]
 
 
+@pytest.mark.oldest
 def test_sm90_kernels_pass_the_gates(tmp_path):
-    command = [sys.executable, "-m", "bench.machine_code", "--arch", "sm90", "--out", tmp_path]
-    done = subprocess.run(command, cwd=results.ROOT, env=os.environ | COMPILING, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    printed = python("-m", "bench.machine_code", "--arch", "sm90", "--out", tmp_path)
     rows = json.loads(next(tmp_path.glob("*.json")).read_text())["rows"]
     assert all((tmp_path / row["file"]).read_bytes().startswith(b"\x7fELF") for row in rows)
-    assert all(row["file"].split(".")[0] in done.stdout and not row["spill_bytes"] for row in rows)
+    assert all(row["file"].split(".")[0] in printed and not row["spill_bytes"] for row in rows)
     by_tma = {row["kernel"] for row in rows if {"HGMMA", "UTMALDG", "UTMASTG"} <= set(row["opcodes"])}
     forms = [f"{form}{gated}" for form in ("NT {}", "NT {}+save", "NN d{}") for gated in ("", "+gated")]
     wanted = [form.format(activation) for form in forms for activation in ACTIVATIONS]
@@ -134,6 +131,7 @@ def link_code():
     return launched[0].blocks, sass.disassemble(launched[0])
 
 
+@pytest.mark.oldest
 def test_the_emulated_link_fills_its_sms_and_watches_the_clock(compiler):
     blocks, code = compiler(link_code)
     assert blocks == 16 and code.faults(hopper=True) == []
