@@ -95,9 +95,9 @@ def main() -> None:
     rows = [row for row in run.document["rows"] if row["suite"] in arguments.phases]
     for suite in dict.fromkeys(row["suite"] for row in rows):
         print(f"\n{suite}\n{summary.table(suite, rows)}")
-    print(
-        f"\n{run.document['device']}\n" + ("" if arguments.rehearse else f"{summary.targets(run.document['rows'])}\n")
-    )
+    print(f"\n{run.document['device']}")
+    if not rig.rehearsal:
+        print(f"{summary.targets(run.document['rows'])}\n")
     print(f"{summary.checks(run.outcomes)}\nSaved in {run.path}")
     sys.exit(any(not (outcome["passed"] or outcome["optional"]) for outcome in run.outcomes))
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import matplotlib
-from matplotlib.figure import Figure
-
 from bench.results import Row
 from bench.summary import speedup
 
 
 def speedups(path: Path, title: str, rows: Sequence[Row]) -> None:
     """A line for each case. A GEMM's name holds its sizes, so those are points, by layout."""
+    import matplotlib  # only the plots need it
+    from matplotlib.figure import Figure
+
     series: dict[str, list[tuple[int, float]]] = {}
     for row in rows:
         name = row["case"].split()[-1] if row["suite"] == "gemm" else row["case"]

@@ -166,6 +166,7 @@ def invented(path, suite, speedups, **fields):
 
 
 def test_the_report_adds_runs_up_and_marks_what_is_stale_or_partial(tmp_path):
+    pytest.importorskip("matplotlib")
     page, folder = tmp_path / "performance.md", tmp_path / "results"
     shutil.copy(results.ROOT / "docs/performance.md", page)
     report.rewrite(folder, page)
