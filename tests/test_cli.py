@@ -113,3 +113,28 @@ def test_check_reports_the_chosen_schedule_even_where_it_loses(mesh):
     assert [(row["chunks"], row["one_chunk_us"], row["us"]) for row in rows] == [([128, 128], 100, 200)] * 2
     report = dict(tp=2, shared_gpus=False, device="", link="", backend="", dtype="", checks={}, passed=True)
     assert check.render(report | {"overlap": rows}).count("0.50x") == 2
+
+
+@pytest.mark.twin
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize(("backend", "shared"), [("cuda:nccl", False), ("cuda:nccl", True), ("gloo", False)])
+def test_overlap_is_timed_only_over_a_real_link(mesh, backend, shared):
+    with (
+        mock.patch.multiple(check, _layers=lambda *_: {}, overlap_gain=lambda *_: []),
+        mock.patch("torch.distributed.get_backend", return_value=backend),
+        mock.patch.object(ranks, "shares_gpus", return_value=shared),
+    ):
+        report = check.on_ranks(None, "bfloat16", mesh)
+    assert ("overlap" in report) == (mesh.size() == 2 and backend != "gloo" and not shared)
+
+
+@pytest.mark.parametrize(("gpus", "status"), [(4, 0), (2, 2)])
+def test_tune_under_torchrun_needs_a_gpu_for_each_rank(monkeypatch, capsys, gpus, status):
+    for name in ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.setenv(name, "4")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with mock.patch.object(ranks, "run", return_value=None) as run:  # as on any rank but the first
+        assert main(["tune", "--hidden", "64"]) == status
+    printed = capsys.readouterr()
+    assert not printed.out and ("share a GPU" in printed.err) == bool(status)
+    assert [call.args[0].args[0].ranks for call in run.call_args_list] == ([] if status else [4])

@@ -25,7 +25,8 @@ TORCHRUN = [
     sys.executable,
     "-m",
     "torch.distributed.run",
-    "--standalone",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
     "--local-addr=127.0.0.1",
     "--nproc-per-node=2",
 ]
@@ -112,6 +113,15 @@ def test_commands_run_side_by_side_and_a_signal_leaves_nothing(start):
         assert (command.returncode, out) == (status, "")
         assert "Traceback" not in err and (number.name in err or number == signal.SIGKILL)
         eventually(lambda folder=folder: not running(folder), 10)
+
+
+def test_a_signal_while_the_ranks_start_leaves_nothing(start):
+    command, folder = start([sys.executable], "time.sleep(1e6)")
+    eventually(lambda: len(running(folder)) >= 3, 300)  # the command, Python's resource tracker and the fork server
+    time.sleep(0.5)
+    command.terminate()
+    assert "Traceback" not in command.communicate(timeout=20)[1] and command.returncode == 143
+    eventually(lambda: not running(folder), 2)
 
 
 def test_torchruns_ranks_are_joined_with_the_kernels_on(start):

@@ -102,6 +102,14 @@ def test_a_bad_entry_loses_no_other(cache, entry):
         assert tables.read(cache / "table.json") == ({"good": TUNED}, {})
 
 
+@pytest.mark.parametrize("change", [{"source": {}}, {"source": "\x1b[2J"}, {"confirmed": [[{}, [1]]]}, {"scatter": []}])
+def test_a_link_that_a_layer_could_not_use_is_ignored(cache, change):
+    fields = json.loads(profiles.preset("pcie", 2).encode()) | change
+    (cache / "table.json").write_text(f'{HEAD}, "links": {{"a": {json.dumps(fields)}}}}}')
+    with pytest.warns(match="has 1 entries that are ignored"):
+        assert tables.loaded().link("a") is None
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_table_saved_on_windows_reads_the_same(cache, encoding):
     tables.store({"a": TUNED})

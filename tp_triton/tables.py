@@ -90,7 +90,7 @@ def read(path: Path) -> Table:
     except (OSError, ValueError, RecursionError) as error:
         _warn(path, f"is ignored: {error}")
         return table
-    parsers: dict[str, Callable[[Any], Any]] = {"gemms": Tuned.from_json, "links": Profile.from_json}
+    parsers: dict[str, Callable[[Any], Any]] = {"gemms": Tuned.from_json, "links": _profile}
     for section, parse in parsers.items():
         for key, fields in document[section].items():
             try:
@@ -127,6 +127,14 @@ def store(gemms: dict[str, Tuned] | None = None, links: dict[str, Profile] | Non
         return False
     loaded.cache_clear()
     return True
+
+
+def _profile(fields: dict[str, Any]) -> Profile:
+    profile = Profile.from_json(fields)
+    for name in (profile.source, *dict(profile.confirmed)):  # `explain` prints the source
+        if not (isinstance(name, str) and name.isprintable()):
+            raise ValueError(f"{name!r} is not a line of text")
+    return profile
 
 
 def _document(path: Path) -> dict[str, Any]:

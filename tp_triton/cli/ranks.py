@@ -130,6 +130,7 @@ def _serve(pipe: Connection, rank: int, ranks: int, backend: str, address: str, 
 def _start(function: Callable[[DeviceMesh], Result], ranks: int, backend: str, timeout: float | None) -> Result:
     def stop(number: int, frame: object) -> None:
         print(f"{signal.Signals(number).name}: stopping all {ranks} ranks", file=sys.stderr)
+        processes.stop_server()
         raise SystemExit(128 + number)
 
     context = processes.context()

@@ -20,6 +20,12 @@ def context() -> ForkServerContext:
     return forking
 
 
+def stop_server() -> None:
+    """For a process on its way out. The server ends by itself, but not before it has finished importing."""
+    if pid := multiprocessing.forkserver._forkserver._forkserver_pid:  # type: ignore[attr-defined]
+        os.kill(pid, signal.SIGKILL)
+
+
 def become_child() -> None:
     """A child's first call."""
     parent = multiprocessing.parent_process()
