@@ -20,7 +20,7 @@ from tp_triton import backend
 WORLD = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SEEDED = dict(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-_PATIENCE = 400  # seconds
+_PATIENCE = 240  # seconds
 
 
 def kernels(twin):

@@ -45,12 +45,13 @@ def test_a_replicated_weight_that_has_drifted(mesh, name, sequence_parallel):
             ours(x)
 
 
+@pytest.mark.ranks(4)
 def test_a_rank_that_never_arrives_is_named(mesh):
-    group = dist.new_group([0, 1], use_local_synchronization=True)  # its own, since this one will be out of step
+    group = dist.new_group()  # its own, since this one will be out of step
     mlp = tp.ParallelMLP(4, mesh=DeviceMesh.from_group(group, DEVICE))
     if mesh.get_local_rank() == 0:
         patience = mock.patch.dict(os.environ, {"TP_TRITON_DEBUG_TIMEOUT": "0.2"})
-        with debug, patience, pytest.raises(RuntimeError, match=r"ranks \[1\] did not reach mlp within 0.2 s"):
+        with debug, patience, pytest.raises(RuntimeError, match=r"ranks \[1, 2, 3\] did not reach mlp within 0.2 s"):
             mlp(randn(2, 4))
     dist.destroy_process_group(group)
 
