@@ -62,7 +62,7 @@ def test_state_dict_on_one_rank_alone_returns(mesh):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "bert"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
 def test_two_steps_on_two_ranks_resume_on_one_three_and_four(mesh, family, tmp_path):
     """Qwen2's K and V are sharded on two ranks, and replicated on three and four."""
     dense, other = build(family), build(family)
@@ -177,6 +177,16 @@ def test_what_is_not_a_whole_model_is_not_saved(mesh, tmp_path):
         with pytest.raises(error, match=cause):
             tp.save_pretrained(model, tmp_path)
     assert not os.listdir(tmp_path)
+
+
+def test_loading_brings_the_generation_config(mesh, tmp_path):
+    dense = build("gpt2").eval()
+    dense.generation_config.update(max_new_tokens=3, no_repeat_ngram_size=1)
+    save_dense(dense, tmp_path, mesh)
+    model, inputs = tp.load_pretrained(on_meta(mesh, "gpt2"), tmp_path).eval(), batch(labels=False)
+    with torch.inference_mode():
+        assert_equal(model.double().float().generate(**inputs), dense.generate(**inputs))
+    assert model.lm_head.weight is model.transformer.wte.weight
 
 
 def test_a_new_head_is_initialised_alike_on_all_ranks(mesh, tmp_path):

@@ -9,10 +9,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import DTensor
 
 import tp_triton as tp
 from tests.helpers import assert_accurate
@@ -65,19 +67,18 @@ def test_autocast_follows_the_accuracy_rule(mesh, family):
 @pytest.mark.parametrize(
     ("family", "backend", "checkpointing"),
     [
-        ("gpt2", "aot_eager", False),
-        ("qwen3", "aot_eager", True),
+        ("bert", "aot_eager", True),
+        ("qwen3", "aot_eager", False),
         pytest.param("llama", "inductor", False, marks=pytest.mark.gpu),
     ],
 )
 def test_compiles_as_one_graph(mesh, family, backend, checkpointing):
     torch.compiler.reset()
     ours, dense = pair(mesh, family, num_hidden_layers=1, use_cache=False)
-    ours.loss_type = "ForCausalLM"  # or GPT-2 logs a warning, which breaks the graph of the dense model too
     if checkpointing:
         ours.gradient_checkpointing_enable()
     assert_step_as_dense(ours, dense, batch(), torch.compile(ours, backend=backend, fullgraph=True))
-    assert tp.sharding_report(ours).nbytes < tp.sharding_report(ours).dense_nbytes
+    assert all(isinstance(parameter, DTensor) for parameter in ours.parameters())
 
 
 @pytest.mark.slow
@@ -122,6 +123,11 @@ def test_fsdp2_trains_as_dense_and_keeps_a_tie_of_131_rows(mesh, family, replica
     assert_close(tp.full_state_dict(ours), dict(dense.state_dict()))
     tp.save_pretrained(ours, tmp_path)
     assert_close(type(dense).from_pretrained(tmp_path).to(DEVICE).state_dict(), dense.state_dict())
+
+    dcp.save(ours.state_dict(), checkpoint_id=tmp_path / "sharded")
+    resumed = pair(mesh, family)[0]
+    dcp.load(resumed.state_dict(), checkpoint_id=tmp_path / "sharded")
+    assert_close(tp.full_state_dict(resumed), dict(dense.state_dict()))
 
 
 class Stage(nn.Module):

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
-from tp_triton import agreement, reference
+from tp_triton import reference
+from tp_triton.cli import outcome
 from tp_triton.models.families import family_of, import_transformers
 from tp_triton.models.plan import MLP
 from tp_triton.models.sizes import Sizes, model_sizes, read_config
 from tp_triton.models.surgery import is_conv1d
-from tp_triton.sharding import local
 
 _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
 
@@ -45,21 +45,10 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> dict[str, An
         verdicts = {what: reference.judge(mine[what], plain, truth)}
         if tokens:
             noise = (plain - truth).abs().max().item()
-            verdicts["greedy text"] = _judge_tokens(exact, *tokens.values(), noise)
+            verdicts["greedy text"] = _judge_tokens(exact, tokens["text"], tokens["dense_text"], noise)
     verdicts = _first_mlp(owner, style, sizes, seen[-1], mesh) | verdicts
-
-    held = sum(local(parameter).numel() for parameter in ours.parameters())
-    everyone = agreement.exchange(mesh.get_group(), (verdicts, held), "the check")
-    errors = {}
-    for key in verdicts:  # each at its worst, since one rank alone can be wrong
-        worst = max((reference.Verdict(*theirs[key]) for theirs, _ in everyone), key=lambda v: (not v.passed, v.ours))
-        errors[key] = worst._asdict() | {"passed": worst.passed}
-    return {
-        "passed": all(error["passed"] for error in errors.values()),
-        "errors": errors,
-        "weights": {"dense": sum(p.numel() for p in dense.parameters()), "ranks": [held for _, held in everyone]},
-        "collectives": {"forward": [event._asdict() for event in trace.collectives]},
-    } | {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
+    decoded = {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
+    return outcome.gather(mesh, verdicts, ours, dense, forward=trace.collectives) | decoded
 
 
 def _load(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -72,8 +61,6 @@ def _load(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> tuple[Any, Any]:
         ours = kind._from_config(config, dtype=dtype)
     tp.load_pretrained(tp.parallelize(ours, mesh), name)
     dense = kind.from_pretrained(name, dtype=dtype).to(mesh.device_type)
-    if dense.can_generate():
-        ours.generation_config = dense.generation_config
     return ours.eval(), dense
 
 

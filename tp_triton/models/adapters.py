@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from tp_triton.models.mixins import Replicated
 from tp_triton.nn.base import ShardedLayer
 
 
@@ -49,7 +50,8 @@ def _refuse_late_adapters(parent: nn.Module, name: str, child: nn.Module | None)
     """peft would size an adapter by one rank's shard, and nothing would sum its gradients."""
     if child is None or not from_peft(parent) or name in dict(parent.named_children()):
         return
-    if any(isinstance(layer, ShardedLayer) and isinstance(layer.weight, DTensor) for layer in child.modules()):
+    ours = [layer for layer in child.modules() if isinstance(layer, ShardedLayer | Replicated)]
+    if any(isinstance(parameter, DTensor) for layer in ours for parameter in layer.parameters()):
         raise ValueError(
             "peft cannot adapt layers that are already sharded: call get_peft_model on the dense model (it may be on "
             "the meta device), and then tp_triton.parallelize"

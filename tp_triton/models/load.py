@@ -1,12 +1,10 @@
 """Safetensors into a sharded model. The files are memory-mapped, so a rank reads only the pages of its slices."""
 
-import json
 import os
 import re
 import warnings
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,24 +14,11 @@ from torch.distributed.tensor import DTensor
 from tp_triton.checkpoint import shard_like, split_of, state_entries
 from tp_triton.models import adapters
 from tp_triton.models.families import is_pretrained
+from tp_triton.models.files import GENERATION_CONFIG, Stored, locate_checkpoint, read_index
 from tp_triton.sharding import local
 
 Model = TypeVar("Model", bound=nn.Module)
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)|_checkpoint_wrapped_module\.")
-
-
-class Stored(NamedTuple):
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-
-    def read(self) -> Tensor:
-        """A mapping for each tensor, so that the pages which were read leave with it."""
-        from safetensors import safe_open
-
-        with safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.key)
 
 
 @torch.no_grad()
@@ -43,8 +28,8 @@ def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
     Every rank calls it. Values take the model's dtypes, and ties stay. A task head or a LoRA adapter that the
     checkpoint lacks is initialised; anything else that it lacks raises ValueError before the model is touched.
     """
-    root = adapters.unwrapped(model)
-    stored = _by_model_name(root, _index(source))
+    root, location = adapters.unwrapped(model), locate_checkpoint(source)
+    stored = _by_model_name(root, read_index(location))
     entries = [(names, value) for names, value in state_entries(root) if isinstance(value, Tensor)]
 
     steps: list[tuple[Tensor, nn.Module, str, Callable[[], Tensor]]] = []
@@ -68,6 +53,8 @@ def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
         raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[:4]}")
     device = next((t.device_mesh.device_type for _, t in entries if isinstance(t, DTensor)), "cpu")
     buffers = _computed_buffers(root, {id(tensor) for _, tensor in entries}, device)
+    if getattr(root, "generation_config", None) and (location / GENERATION_CONFIG).exists():
+        root.generation_config = type(root.generation_config).from_pretrained(location)
 
     for tensor, owner, name, read in steps:
         value = shard_like(read(), owner, name).to(tensor.dtype)
@@ -86,39 +73,6 @@ def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
 
 def _unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
-
-
-def _index(source: str | os.PathLike[str]) -> dict[str, Stored]:
-    from safetensors import SafetensorError, safe_open
-
-    path = Path(source)
-    if not path.exists():
-        if not isinstance(source, str) or source.startswith(("/", ".", "~")) or path.suffix == ".safetensors":
-            raise FileNotFoundError(f"there is no file or folder {source}")
-        from huggingface_hub import snapshot_download
-
-        path = Path(snapshot_download(source, allow_patterns=[_WEIGHTS, _INDEX, "model-*.safetensors"]))
-    if path.is_file() or (path / _WEIGHTS).exists():
-        files = {path if path.is_file() else path / _WEIGHTS}
-    elif (path / _INDEX).exists():
-        try:
-            files = {path / name for name in json.loads((path / _INDEX).read_bytes())["weight_map"].values()}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path / _INDEX} is not an index of safetensors files: {error!r}") from error
-    else:
-        raise FileNotFoundError(f"{source} has neither {_WEIGHTS} nor {_INDEX}, and no other format is read")
-    index = {}
-    for name in sorted(files):
-        try:
-            with safe_open(name, "pt") as file:
-                for key in file.keys():  # noqa: SIM118, since it is no dict
-                    view = file.get_slice(key)
-                    if key.endswith("weight") and view.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                        raise ValueError(f"{key} in {name} is {view.get_dtype()}: quantized weights cannot be loaded")
-                    index[key] = Stored(name, key, tuple(view.get_shape()))
-        except SafetensorError as error:
-            raise ValueError(f"{name} is not a whole safetensors file: {error}") from error
-    return index
 
 
 def _by_model_name(model: Any, index: dict[str, Stored]) -> dict[str, Stored]:

@@ -20,7 +20,8 @@ from tp_triton.sharding import local
 
 def mix_in(module: nn.Module, mixin: type, **attributes: Any) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _mixed(mixin, type(module))
+        base: Any = type(module)
+        module.__class__ = _mixed(mixin, base)
     vars(module).update(attributes)
 
 
@@ -155,7 +156,8 @@ class ShardedAttention(nn.Module):
     tp_with_own_seed: Callable[..., Any]  # `with_own_seed`, kept from the compiler, whose graphs cannot reseed
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        share, stripes = self.tp_share, []
+        share = self.tp_share
+        stripes: list[tuple[Projection, Tensor]] = []
         x = args[0] if args else kwargs.get("hidden_states")
         layers = self.tp_shared_layers(x)
         if layers and isinstance(x, Tensor):

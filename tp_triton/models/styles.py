@@ -68,7 +68,8 @@ def _features(surgery: Surgery, name: str) -> tuple[int, int]:
     held = {key for key, _ in (*layer.named_parameters(), *layer.named_buffers())}
     if held - {"bias"} != {"weight"} or type(layer.weight) is not nn.Parameter or not layer.weight.is_floating_point():
         raise ValueError(f"{name} holds {sorted(held)}, not just a plain floating-point weight and a bias")
-    return layer.weight.shape[:: 1 if is_conv1d(layer) else -1]
+    rows, columns = layer.weight.shape
+    return (rows, columns) if is_conv1d(layer) else (columns, rows)
 
 
 def _linear(surgery: Surgery, name: str, make: Callable[..., nn.Module], row: bool = False) -> None:
@@ -114,7 +115,7 @@ def _mlp(surgery: Surgery, name: str, style: MLP) -> None:
     named = style.activation in ACTIVATIONS and not hasattr(module, style.activation)
     function = None if named else _get(surgery, join(name, style.activation))
     activation = style.activation if named else activation_of(function, join(name, style.activation))
-    shapes = {path: tuple(_features(surgery, path)) for path in (*columns, join(name, style.out))}
+    shapes = {path: _features(surgery, path) for path in (*columns, join(name, style.out))}
     inner, outer = shapes[join(name, style.out)]
     if len({shapes[path] for path in columns}) > 1 or shapes[columns[0]][1] != inner:
         raise ValueError(f"layers with the inputs and outputs {shapes} do not make an MLP")
