@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from functools import cache
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Call = Callable[[], object]
-Timer = Callable[[Call], float]  # microseconds
+Timer = Callable[[Any], float]  # from a `Call` to microseconds
 _WARM_UPS = 3
 
 

@@ -1,6 +1,6 @@
 """The search over GEMM configurations: prune, compile, check, time, store."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,9 @@ from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.profiles import Profile
 from tp_triton.tuning.candidates import candidates, compile_all
 from tp_triton.tuning.shard import Shard
-from tp_triton.tuning.timer import time_us
+from tp_triton.tuning.timer import Timer, time_us
 from tp_triton.tuning.trial import Judge, Trial, bytes_needed, with_random_data
 
-Timer = Callable[[Trial], float]  # microseconds
 _FINALISTS = 3
 _CUBLAS_MARGIN = 1.02  # a smaller lead is within a timing's spread
 
