@@ -105,14 +105,17 @@ _LAST_RESORT = Config(32, 32, 16, 4, 2)
 
 def defaults(problem: Problem, card: Card, sms: int) -> list[Config]:
     """Untuned configurations for `sms` free multiprocessors, best first. The last fits any card."""
+    fast = problem.aligned and problem.itemsize == 2
+    # Pointer loads are vectorised only along a side that Triton sees is a multiple of 16. Scalar ones need small tiles.
+    sides = (problem.k if problem.layout[0] == "N" else problem.m, problem.n if problem.layout[1] == "N" else problem.k)
+    vectorised = fast and sides[0] % 16 == sides[1] % 16 == 0
     if problem.m <= SMALL_BATCH:
         rows = max(16, 1 << (problem.m - 1).bit_length())
-        depths = (128, 64, 32) if problem.aligned and problem.itemsize == 2 else (32, 16)
+        depths = (128, 64, 32) if vectorised else (32, 16)
         ranked = [Config(rows, 64 // problem.ways, depth, 4, 4, blocks_per_sm=2) for depth in depths]
     else:
-        fast = problem.aligned and problem.itemsize == 2
         # sm_120 has TMA, but neither the matrix instructions nor the shared memory that those tilings are for.
-        family = _NARROW if not fast else _TMA if 90 <= card.capability < 120 else _POINTER
+        family = _TMA if fast and 90 <= card.capability < 120 else _POINTER if vectorised else _NARROW
         rated = [(_adapted(config, problem), rate) for config, rate in family]
         rated.sort(key=lambda entry: _relative_time(entry[0], problem, sms) / entry[1])
         ranked = [config for config, _ in rated]
