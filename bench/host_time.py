@@ -16,6 +16,7 @@ from bench.shapes import Shape
 from tp_triton import backend
 from tp_triton.cli import ranks
 from tp_triton.collectives import link_named
+from tp_triton.tuning.processes import cores
 
 SHAPE, TOKENS = Shape("tiny", 64, 256, 2, "gelu"), 8
 TARGETS = {"inference": 0.5, "training step": 0.8}  # ours over DTensor's, at most
@@ -62,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="one round, whose figures count for nothing")
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} CPU cores"
+    machine = f"{cores()} {platform.machine()} CPU cores at a load average of {os.getloadavg()[0]:.1f}"
     document = results.new(machine, results.MODULES, arguments.rehearse)
     document["rows"] = ranks.run(partial(measure, 1 if arguments.rehearse else 100), SHAPE.ranks)
     if arguments.out:

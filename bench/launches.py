@@ -10,6 +10,7 @@ from bench.shapes import HEADLINE, LLAMA_70B, Shape
 from tp_triton import profiles
 from tp_triton.backend import TRITON
 from tp_triton.kernels.activation import ACTIVATIONS
+from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.models.sizes import Sizes
 from tp_triton.tuning.shard import Shard
@@ -23,7 +24,7 @@ def run(
     layer: str, shape: Shape, tokens: int, train: bool, dtype: torch.dtype = torch.bfloat16, bias: bool = False
 ) -> None:
     """One rank's shard of `shape`, on its own and in one chunk."""
-    heads, bias = shape.hidden // shape.ranks // 128, bias or not shape.gated
+    heads, bias = cdiv(shape.hidden // shape.ranks, 128), bias or not shape.gated
     sizes = Sizes(shape.hidden, shape.stripe, heads, heads, 128, 1, 0, shape.activation, shape.gated, bias, shape.norm)
     shard = Shard(sizes, 1, dtype)
     shard.call(layer, shard.inputs(layer, tokens, "meta"), "", profiles.preset("nvlink", shape.ranks), train)()
@@ -62,5 +63,6 @@ def cases() -> dict[str, Callable[[], None]]:
         "gated-silu-fp32": partial(mlp, LLAMA_70B, 8192, True, torch.float32),
         "gelu-tf32": _run_tf32,
         "gelu-unaligned": partial(mlp, HEADLINE._replace(hidden=8191), 8192, False),
+        "gelu-16-tokens-unvectorised": partial(mlp, HEADLINE._replace(hidden=8184), 16, False),
         "elementwise": _run_elementwise,
     }

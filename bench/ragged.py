@@ -22,11 +22,11 @@ CASES = (
     ("mlp", _PLAIN, 402, False),  # TMA, with every edge cut
     ("block", _GATED, 134, True),
     ("mlp", _GATED._replace(hidden=203, intermediate=331), 134, False),  # rows off 16 bytes, so pointers
-    ("mlp", _PLAIN._replace(hidden=2056), 6, True),  # split over K
+    ("mlp", _PLAIN._replace(hidden=2064), 6, True),  # split over K, with vector loads and without
     ("mlp", _GATED._replace(hidden=2056), 6, False),
     ("block", _PLAIN, 1030, False),
-    ("mlp", _PLAIN._replace(intermediate=4104), 2310, True),  # the largest tile, several times round the SMs
-    ("mlp", _GATED._replace(intermediate=4104), 2310, False),
+    ("mlp", _PLAIN._replace(intermediate=4088), 4090, True),  # the largest tile, several times round the SMs
+    ("mlp", _GATED._replace(intermediate=4088), 4090, False),
 )
 _HEADS = 5
 
