@@ -58,7 +58,8 @@ def run(
     backend = backend or ("nccl" if gpus and not shares_gpus(ranks) else "gloo")
     if shares_gpus(ranks) and os.environ.get("RANK", "0") == "0":
         print(f"{ranks} ranks share {gpus} GPU(s) over {backend}: this shows correctness, not speed", file=sys.stderr)
-    environment = {} if gpus else {"TRITON_INTERPRET": "1"}
+    # The interpreter multiplies with NumPy, whose threads would spin against the other ranks'.
+    environment = {} if gpus else {"TRITON_INTERPRET": "1", "OPENBLAS_NUM_THREADS": "1"}
     if not launched_ranks():
         with mock.patch.dict(os.environ, environment | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}):
             return _start(function, ranks, backend, timeout)
