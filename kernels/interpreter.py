@@ -36,11 +36,26 @@ def _mend() -> None:
         patch_tensor(tensor, scope)  # Triton 3.6 calls int() on a 1-D array, which NumPy 2.4 refuses
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    launch, patch_lang = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    patched: set[str] = set()
+
+    def patch_lang_once(function: Any) -> Any:
+        """Triton patches its language again at every call of a device function, which takes half of our time."""
+        if function.__module__ in patched:
+            return None  # only a launch, which comes first, uses the result
+        patched.add(function.__module__)
+        return patch_lang(function)
+
+    def quiet_launch(*arguments: Any, **keywords: Any) -> Any:
+        patched.clear()
+        with np.errstate(all="ignore"):  # a GPU overflows to infinity in silence, and the activations count on it
+            return launch(*arguments, **keywords)
+
     builder.cast_impl = cast_impl
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     interpreter._patch_lang_tensor = patch_lang_tensor
-    # A GPU overflows to infinity in silence, and the activations count on it.
-    interpreter.GridExecutor.__call__ = np.errstate(all="ignore")(interpreter.GridExecutor.__call__)
+    interpreter._patch_lang = patch_lang_once
+    interpreter.GridExecutor.__call__ = quiet_launch
 
 
 if INTERPRETED:

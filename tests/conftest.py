@@ -6,6 +6,8 @@ Without a GPU the kernels run under Triton's interpreter. A test marked `twin` u
 import os
 import tempfile
 
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would spin against the other ranks'
+
 import pytest
 import torch
 from hypothesis import settings
