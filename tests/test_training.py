@@ -1,7 +1,6 @@
 """Stock PyTorch's training tools on sharded models."""
 
 import copy
-import gc
 import socket
 import warnings
 from unittest import mock
@@ -89,17 +88,6 @@ def test_compiled_attention_dropout_replays_eager(mesh):
         torch.manual_seed(mesh.get_local_rank())
         logits.append(call(**batch()).logits)
     assert_close(*logits)
-
-
-def test_a_forward_without_backward_leaves_no_tensors_behind(mesh):
-    def tensors():
-        model(**batch())
-        gc.collect()
-        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
-
-    model = pair(mesh, "llama")[0]
-    counts = [tensors() for _ in range(3)]
-    assert counts[1] == counts[2], counts
 
 
 @pytest.mark.ranks(4)

@@ -1,6 +1,8 @@
 """LoRA through peft."""
 
 import copy
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import tp_triton as tp
 from tests.helpers import assert_equal, assert_same_on_all_ranks, mlp_pair
 from tests.ranks import DEVICE
 from tests.tiny_models import adam, assert_close, assert_step_as_dense, batch, build, gradients, pair, train
+from tp_triton.models import mixins
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.twin
@@ -62,6 +65,20 @@ def test_dropout_and_sampling_with_ranks_seeded_apart(mesh):
     for value in tp.full_state_dict(model).values():
         assert_same_on_all_ranks(value, mesh)
     assert_same_on_all_ranks(model.generate(**batch(labels=False), do_sample=True, max_new_tokens=4), mesh)
+
+
+def test_a_forward_without_backward_frees_the_stripes(mesh):
+    """They ride on attention's input, which an adapter saves for backward."""
+    model, stripes, project = tp.parallelize(adapted(build("llama")), mesh), [], mixins.project
+
+    def watched(x, layers):
+        results = project(x, layers)
+        stripes.extend(map(weakref.ref, results))
+        return results
+
+    with mock.patch.object(mixins, "project", watched):
+        model(**batch())
+    assert len(stripes) == 6 and all(stripe() is None for stripe in stripes)
 
 
 def test_a_meta_model_gets_fresh_adapters_on_loading(mesh, tmp_path):
