@@ -52,9 +52,9 @@ def candidates(work: Work, tokens: int, profile: Profile) -> list[tuple[float, t
     step = max(TILE_ROWS, bucket(tokens // 64))
     best: list[tuple[int, ...]] = [(tokens,)]
     for count in range(2, min(_MOST_CHUNKS, tokens // step) + 1):
-        best.append(min((_geometric(tokens, count, ratio, step) for ratio in _RATIOS), key=time))
+        best.append(min((_weighted(tokens, weights, step) for weights in _shapes(count)), key=time))
     best.sort(key=time)
-    for place, sizes in enumerate(best[:2]):  # waves make the cost jagged, so the leaders climb tile by tile
+    for place, sizes in enumerate(best[:3]):  # waves make the cost jagged, so the leaders climb tile by tile
         while time(nearby := min(_nudged(sizes, step), key=time, default=sizes)) < time(sizes):
             best[place] = sizes = nearby
     return sorted((time(sizes), sizes) for sizes in set(best))
@@ -83,8 +83,16 @@ def _even(tokens: int, chunks: int, tile: int) -> tuple[int, ...]:
     return _cut(tokens, (cdiv(tokens // step * i, chunks) * step for i in range(1, chunks)))
 
 
-def _geometric(tokens: int, count: int, ratio: float, step: int) -> tuple[int, ...]:
-    ends = list(accumulate(ratio**i for i in range(count)))
+def _shapes(count: int) -> Iterator[list[float]]:
+    """Nothing hides the last chunk's transfer, nor the first's where compute waits for it. So the ends may be small."""
+    for ratio in _RATIOS:
+        yield [ratio**i for i in range(count)]
+        if ratio <= 1:
+            yield [0.4, *(ratio**i for i in range(count - 1))]
+
+
+def _weighted(tokens: int, weights: list[float], step: int) -> tuple[int, ...]:
+    ends = list(accumulate(weights))
     return _cut(tokens, (round(tokens * end / ends[-1] / step) * step for end in ends[:-1]))
 
 
