@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from bench import layers, peers, race, results
@@ -29,11 +31,19 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
     modules = {"ours": ours, "dtensor": peers.dtensor("mlp", SHAPE, 1, ours)}
     x, dy, message = torch.randn(3, TOKENS, SHAPE.hidden)
     all_reduce = partial(link_named(ours.group).run, "all_reduce", message.zero_())
+    with torch.no_grad():
+        w = ours._weights()
+
+    def bare(x: Tensor) -> Tensor:
+        """The same arithmetic and all-reduce with no library around them."""
+        return link_named(ours.group).run("all_reduce", F.linear(F.gelu(F.linear(x, w.w1, w.b1)), w.w2, w.b2))
+
     rows = []
     for case, step in zip(TARGETS, (partial(layers.inference, x=x), partial(layers.training, x=x, dy=dy))):
         calls = {name: step(module) for name, module in modules.items()}
         torch.testing.assert_close(calls["ours"]()[:2], calls["dtensor"]()[:2])
-        times = race.in_turns(calls | {"link": all_reduce}, x.device, rounds, repeats=10)
+        floors = {"link": all_reduce} | ({"bare": step(bare)} if case == "inference" else {})
+        times = race.in_turns(calls | floors, x.device, rounds, repeats=10)
         rows.append(
             {
                 "suite": "host-time",
@@ -42,18 +52,29 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
                 "ours_us": times["ours"],
                 "peers_us": {"dtensor": times["dtensor"]},
                 "link_us": times["link"],
+                "bare_us": times.get("bare"),
             }
         )
     return rows
 
 
 def table(rows: list[Row]) -> str:
-    header = ("call", "ours, µs", "DTensor TP, µs", "ours / DTensor", "target", "one bare all-reduce, µs")
+    header = (
+        "call",
+        "ours, µs",
+        "DTensor TP, µs",
+        "ours / DTensor",
+        "target",
+        "no library / DTensor",
+        "all-reduce, µs",
+    )
     lines = []
     for row in rows:
         ours, theirs, target = row["ours_us"], row["peers_us"]["dtensor"], TARGETS[row["case"]]
         verdict = f"at most {target}: {'met' if ours <= target * theirs else 'missed'}"
-        lines.append((row["case"], round(ours), round(theirs), f"{ours / theirs:.2f}", verdict, round(row["link_us"])))
+        bare = f"{row['bare_us'] / theirs:.2f}" if row.get("bare_us") else ""
+        ratio = f"{ours / theirs:.2f}"
+        lines.append((row["case"], round(ours), round(theirs), ratio, verdict, bare, round(row["link_us"])))
     return results.table(header, lines)
 
 

@@ -1,6 +1,5 @@
 """Dropout whose seed is in device memory, so that ranks can share one without the host reading it."""
 
-
 import triton
 import triton.language as tl
 from torch import Tensor

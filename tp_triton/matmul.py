@@ -59,7 +59,8 @@ def _choices(problem: Problem, card: Card, sms: int, loaded: tables.Tables) -> l
             choices.append((None, f"measured faster than our kernel, in {path}"))
         if tuned.config.fits(problem, card):
             choices.append((tuned.config, f"tuned, in {path}"))
-    if card is INTERPRETER and problem.n * problem.k >= 2**18:  # it pays by the step, and has no limits to fit
+    # The interpreter pays by the step and has no limits to fit, so a real model's weights get the largest tiles.
+    if card is INTERPRETER and min(problem.n, problem.k) >= 128 and max(problem.n, problem.k) > 512:
         rows = min(256, max(16, 1 << (problem.m - 1).bit_length()))
         choices.append((Config(rows, 256, 256, 8, 1, tma=True), "large tiles for the interpreter"))
     return choices + [(config, "untuned default") for config in defaults(problem, card, sms)]

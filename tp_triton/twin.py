@@ -17,10 +17,10 @@ def activate(x: Tensor, activation: str | None) -> Tensor:
 
 
 def _activate_(x: Tensor, activation: str | None) -> None:
-    if activation == "gelu_tanh":
-        torch.ops.aten.gelu_.default(x, approximate="tanh")
+    if activation in ("relu", "silu"):
+        getattr(F, activation)(x, inplace=True)
     elif activation is not None:
-        getattr(torch.ops.aten, f"{activation}_").default(x)
+        F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none", out=x)
 
 
 def _activation_backward(grad: Tensor, x: Tensor, activation: str | None) -> Tensor:

@@ -1,17 +1,10 @@
 """peft's LoRA. The factor on a layer's sharded side is sharded as that layer is, and the other stays whole."""
 
-from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 
-from tp_triton.models.mixins import Replicated
-from tp_triton.nn.base import ShardedLayer
-
-
-def from_peft(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("peft.")
+from tp_triton.nn.peft_guard import from_peft
 
 
 def is_lora(module: nn.Module) -> bool:
@@ -44,21 +37,3 @@ class ShardedLora(nn.Module):
 
     def update_layer(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("a sharded model cannot take another adapter: add them all before parallelize")
-
-
-def _refuse_late_adapters(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """peft would size an adapter by one rank's shard, and nothing would sum its gradients."""
-    if child is None or not from_peft(parent) or name in dict(parent.named_children()):
-        return
-    ours = [layer for layer in child.modules() if isinstance(layer, ShardedLayer | Replicated)]
-    if any(isinstance(parameter, DTensor) for layer in ours for parameter in layer.parameters()):
-        raise ValueError(
-            "peft cannot adapt layers that are already sharded: call get_peft_model on the dense model (it may be on "
-            "the meta device), and then tp_triton.parallelize"
-        )
-
-
-@cache
-def guard_against_late_adapters() -> None:
-    """Once a process. peft calls nothing of ours, so the check runs when it makes a model its child."""
-    nn.modules.module.register_module_module_registration_hook(_refuse_late_adapters)

@@ -13,6 +13,7 @@ from tp_triton.models import adapters, families, pretrained, styles
 from tp_triton.models.plan import Style, join, matches, parse
 from tp_triton.models.surgery import Surgery
 from tp_triton.nn.base import ParallelModule
+from tp_triton.nn.peft_guard import guard_against_late_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def parallelize(model: Model, mesh: DeviceMesh | None, plan: Mapping[str, Any] |
             )
     surgery.check_shared_modules()
     surgery.carry_out(surgery.splits())
-    adapters.guard_against_late_adapters()
+    guard_against_late_adapters()
     return model
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tp_triton.kernels.config import cdiv
 from tp_triton.nn.base import Device, ParallelModule, check_sizes
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear, check_dense
 from tp_triton.ops.checks import check_activation
@@ -55,21 +56,21 @@ class FusedMLP(ParallelModule):
         return module.train(dense[0].training)
 
     def _layers(self) -> list[Any]:
-        return [getattr(self, name) for name in self.names]
+        return [self._modules[name] for name in self.names]
 
     def _fused(self) -> bool:
         *columns, row = self._layers()
-        return self._can_fuse(row, RowParallelLinear) and all(
-            self._can_fuse(layer, ColumnParallelLinear) and layer.activation is None and not layer.gather_output
-            for layer in columns
-        )
+        for layer in columns:
+            if not self._can_fuse(layer, ColumnParallelLinear) or layer.activation or layer.gather_output:
+                return False
+        return self._can_fuse(row, RowParallelLinear)
 
     def _weights(self) -> Weights:
         first, *up, row = self._layers()
         return Weights(*first._operands(), *(up[0]._operands() if up else (None, None)), *row._operands())
 
     def _width(self) -> int:
-        return getattr(self, self.names[-1])._width()
+        return cdiv(self.intermediate_size, self.ranks)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._fused():
