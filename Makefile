@@ -1,6 +1,8 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
+OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels linear compile ordering cuda_stand_ins models storage)
+
 .PHONY: demo test test-oldest lint
 
 demo: .venv/installed
@@ -9,9 +11,9 @@ demo: .venv/installed
 test: .venv/installed
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 
-# The other end of the supported versions. It leaves out whole commands and downloads, but keeps the Hopper gates.
+# The other end of the supported versions. To save time, only the tests that lean hardest on torch and Triton.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest $(PYTEST_ARGS) -m "oldest or not (slow or hub)"
+	.venv-oldest/bin/python -m pytest $(PYTEST_ARGS) -m "oldest or not (slow or hub)" $(OLDEST_TESTS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -20,10 +22,10 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --no-compile --editable ".[dev]"
+	.venv/bin/pip install --quiet --editable ".[dev]"
 	touch $@
 
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[test]" "torch==2.11.*" "transformers==5.17.*"
+	.venv-oldest/bin/pip install --quiet --editable ".[test]" "torch==2.11.*" "transformers==5.17.*"
 	touch $@

@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tp_triton.pipeline import Streams
 
-
 NEVER_RECORDED = object()  # CUDA lets a stream wait for such an event, and nothing happens
 
 

@@ -166,3 +166,14 @@ def test_inference_holds_one_chunk_of_the_hidden_stripe():
         mlp(x, weights, scenario.options)
     stripe = 64 * 1000 * 4
     assert stripe / 8 <= gpu.peak_bytes < 3.2 * stripe / 8  # the twin has two temporaries that the kernel does not
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_ten_times_the_tokens_take_at_most_ten_times_the_memory(layer):
+    peaks = []
+    for tokens in (60, 600):
+        scenario = Scenario(layer, True, tokens=tokens)
+        with on(gpu := Gpu(0)):
+            scenario.run(gpu.send)
+        peaks.append(gpu.peak_bytes)
+    assert 5 * peaks[0] < peaks[1] <= 10 * peaks[0]

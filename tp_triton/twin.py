@@ -20,7 +20,7 @@ def _activate_(x: Tensor, activation: str | None) -> None:
     if activation in ("relu", "silu"):
         getattr(F, activation)(x, inplace=True)
     elif activation is not None:
-        F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none", out=x)
+        F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none", out=x)  # type: ignore[call-arg]
 
 
 def _activation_backward(grad: Tensor, x: Tensor, activation: str | None) -> Tensor:
