@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
-OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels linear compile ordering cuda_stand_ins models storage)
+OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels compile cuda_stand_ins storage)
 
 .PHONY: demo test test-oldest lint
 

@@ -111,6 +111,16 @@ def test_on_gpus_only_a_groups_first_sequence_is_compared(mesh):
     assert exchange.call_count == 1
 
 
+def test_debug_mode_refuses_a_capture():
+    with (
+        mock.patch.dict(os.environ, {"TP_TRITON_DEBUG": "1"}),
+        cuda("is_initialized", return_value=True),
+        cuda("is_current_stream_capturing", return_value=True),
+        pytest.raises(RuntimeError, match="CUDA graph"),
+    ):
+        agreement.compare(SimpleNamespace(group="a group"), "mlp", {}, {})
+
+
 @pytest.mark.slow
 def test_importing_starts_no_cuda_context_and_writes_nothing(tmp_path):
     program = (
