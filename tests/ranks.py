@@ -1,12 +1,17 @@
 """Four worker processes that outlive a test. After a failure they are replaced, since some may be in a collective."""
 
+import faulthandler
 import importlib
 import multiprocessing
+import os
+import signal
 import tempfile
+import time
 import traceback
 from contextlib import nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,7 +20,7 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton import backend
+from tp_triton import agreement, backend
 
 WORLD = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,6 +33,7 @@ def kernels(twin):
 
 
 def _serve(rank, folder, pipe, examples):
+    faulthandler.register(signal.SIGUSR1, Path(folder, f"stack{rank}").open("w"), all_threads=False)
     settings.register_profile("rank", max_examples=examples, **SEEDED)
     settings.load_profile("rank")
     torch.set_num_threads(1)
@@ -39,7 +45,7 @@ def _serve(rank, folder, pipe, examples):
         init_method=f"file://{folder}/store",
         rank=rank,
         world_size=WORLD,
-        timeout=timedelta(seconds=_PATIENCE),
+        timeout=timedelta(seconds=2 * _PATIENCE),
     )
     groups = {count: dist.new_group(list(range(count))) for count in range(1, WORLD + 1)}
     meshes = {n: DeviceMesh.from_group(g, DEVICE, mesh_dim_names=("tp",)) for n, g in groups.items() if rank < n}
@@ -50,8 +56,11 @@ def _serve(rank, folder, pipe, examples):
             return
         try:
             torch.manual_seed(0)
+            agreed = {group: agreement._profiles[group] for group in groups.values() if group in agreement._profiles}
             with kernels(twin):
                 getattr(importlib.import_module(module), name)(**arguments | {"mesh": meshes[arguments["mesh"]]})
+            # Workers that sat this test out still remember, so a later test on more ranks would hang.
+            assert agreed.items() <= dict(agreement._profiles).items(), "the test undid a group's agreement"
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
@@ -80,6 +89,11 @@ class Pool:
             worker.join()
         self.workers, self.pipes = [], []
 
+    def _where(self, rank):
+        os.kill(self.workers[rank].pid, signal.SIGUSR1)
+        time.sleep(1)
+        return f"rank {rank} hangs. " + Path(self.folder.name, f"stack{rank}").read_text()
+
     def run(self, module, name, arguments, twin):
         if not self.workers:
             self.start()
@@ -90,7 +104,7 @@ class Pool:
             while busy:
                 ready = wait(busy, _PATIENCE)
                 if not ready:
-                    pytest.fail(f"ranks {[self.pipes.index(pipe) for pipe in busy]} hang", pytrace=False)
+                    pytest.fail("\n".join(self._where(self.pipes.index(pipe)) for pipe in busy), pytrace=False)
                 for pipe in ready:
                     if failure := pipe.recv():
                         pytest.fail(f"rank {self.pipes.index(pipe)}:\n{failure}", pytrace=False)

@@ -9,18 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tp_triton as tp
-from tests import ranks
 from tests.helpers import DEVICE, assert_as_dense, assert_exactly_dense, block_pair, integers, mlp_pair, randn
 from tests.test_mlp import integer_pair
 
 pytestmark = pytest.mark.twin
 sizes, chunk_counts, flags = st.integers(1, 12), st.none() | st.integers(1, 7), st.booleans()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def fresh_ranks():
-    """The draws then don't depend on earlier tests. On used workers, the 4-rank MLP test has hung: cause unknown."""
-    ranks.pool.stop()
 
 
 def cases(mesh, *strategies):

@@ -92,10 +92,9 @@ def test_the_curves():
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_ranks_with_uneven_shards_and_other_profiles_cut_alike(mesh, sequence_parallel):
     slow = replace(profiles.flat_link(1e-3, 1.0, 3, "the first rank's"), tflops=1e-3, sms=2, link_sms=0)
-    agreement._profiles.clear()
-    with mock.patch.object(profiles, "assumed", lambda *_: NVLINK if mesh.get_local_rank() else slow):
+    assumed = mock.patch.object(profiles, "assumed", lambda *_: NVLINK if mesh.get_local_rank() else slow)
+    with assumed, mock.patch.object(agreement, "_profiles", {}):
         ours, dense = integer_pair(mesh, 7, sequence_parallel=sequence_parallel)
-    agreement._profiles.clear()
     with tp.explain() as trace:
         assert_exactly_dense(ours, dense, integers(2, 600, 8))
     assert len(trace.schedules[0].sizes) > 1 and "the first rank's" in trace.schedules[0].reason
