@@ -33,7 +33,7 @@ def kernels(twin):
 
 
 def _serve(rank, folder, pipe, examples):
-    faulthandler.register(signal.SIGUSR1, Path(folder, f"stack{rank}").open("w"), all_threads=False)
+    faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stack{rank}", os.O_WRONLY | os.O_CREAT), all_threads=False)
     settings.register_profile("rank", max_examples=examples, **SEEDED)
     settings.load_profile("rank")
     torch.set_num_threads(1)
