@@ -3,7 +3,7 @@ PYTEST_ARGS ?= -n 2 --dist loadfile
 
 OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels compile cuda_stand_ins storage)
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest coverage lint
 
 demo: .venv/installed
 	.venv/bin/tp-triton check
@@ -14,6 +14,11 @@ test: .venv/installed
 # The other end of the supported versions. To save time, only the tests that lean hardest on torch and Triton.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest $(PYTEST_ARGS) -m "oldest or not (slow or hub)" $(OLDEST_TESTS)
+
+coverage: .venv/installed
+	.venv/bin/coverage run -m pytest $(PYTEST_ARGS)
+	.venv/bin/coverage combine --quiet
+	.venv/bin/coverage report
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 from functools import partial
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +23,14 @@ from tp_triton.tuning.processes import cores
 
 SHAPE, TOKENS = Shape("tiny", 64, 256, 2, "gelu"), 8
 TARGETS = {"inference": 0.5, "training step": 0.8}  # ours over DTensor's, at most
+# With fewer cores than threads, Linux's default lets gloo's polling thread preempt the thread that it waits for, and
+# many calls stall for a time slice. The batch policy differs in that a thread which wakes up preempts nothing.
+POLICIES = {"batch": os.SCHED_BATCH, "default": os.SCHED_OTHER}
+
+
+def _schedule_threads(policy: str) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setscheduler(int(thread), POLICIES[policy], os.sched_param(0))
 
 
 @mock.patch.object(backend, "ON_CPU", backend.TWIN)  # the interpreter's time would drown the host's
@@ -39,7 +48,9 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
         return link_named(ours.group).run("all_reduce", F.linear(F.gelu(F.linear(x, w.w1, w.b1)), w.w2, w.b2))
 
     rows = []
-    for case, step in zip(TARGETS, (partial(layers.inference, x=x), partial(layers.training, x=x, dy=dy))):
+    steps = zip(TARGETS, (partial(layers.inference, x=x), partial(layers.training, x=x, dy=dy)))
+    for policy, (case, step) in product(POLICIES, steps):
+        _schedule_threads(policy)
         calls = {name: step(module) for name, module in modules.items()}
         torch.testing.assert_close(calls["ours"]()[:2], calls["dtensor"]()[:2])
         floors = {"link": all_reduce} | ({"bare": step(bare)} if case == "inference" else {})
@@ -48,6 +59,7 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
             {
                 "suite": "host-time",
                 "case": case,
+                "policy": policy,
                 "tokens": TOKENS,
                 "ours_us": times["ours"],
                 "peers_us": {"dtensor": times["dtensor"]},
@@ -61,6 +73,7 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
 def table(rows: list[Row]) -> str:
     header = (
         "call",
+        "scheduling",
         "ours, µs",
         "DTensor TP, µs",
         "ours / DTensor",
@@ -74,7 +87,9 @@ def table(rows: list[Row]) -> str:
         verdict = f"at most {target}: {'met' if ours <= target * theirs else 'missed'}"
         bare = f"{row['bare_us'] / theirs:.2f}" if row.get("bare_us") else ""
         ratio = f"{ours / theirs:.2f}"
-        lines.append((row["case"], round(ours), round(theirs), ratio, verdict, bare, round(row["link_us"])))
+        lines.append(
+            (row["case"], row["policy"], round(ours), round(theirs), ratio, verdict, bare, round(row["link_us"]))
+        )
     return results.table(header, lines)
 
 

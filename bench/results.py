@@ -17,7 +17,7 @@ Row = dict[str, Any]
 # What each kind of figure depends on.
 KERNELS = ("kernels/*.py",)
 PIPELINE = (*KERNELS, "tp_triton/ops/*.py", *(f"tp_triton/{n}.py" for n in ("matmul", "pipeline", "schedule", "cost")))
-MODULES = (*PIPELINE, "tp_triton/nn/*.py")
+MODULES = (*PIPELINE, "tp_triton/nn/*.py", *(f"tp_triton/{n}.py" for n in ("private", "sharding", "twin")))
 
 
 def source_hash(patterns: Sequence[str]) -> str:

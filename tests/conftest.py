@@ -45,7 +45,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def pytest_sessionfinish():
-    ranks.pool.stop()
+    ranks.pool.stop(grace=10)  # time to write their coverage
 
 
 @pytest.fixture

@@ -83,8 +83,11 @@ class Pool:
             self.pipes.append(ours)
             theirs.close()
 
-    def stop(self):
+    def stop(self, grace=0):
+        for pipe in self.pipes:
+            pipe.close()
         for worker in self.workers:
+            worker.join(grace)
             worker.kill()
             worker.join()
         self.workers, self.pipes = [], []

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn.utils import parametrize
 
@@ -15,6 +16,7 @@ import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal, assert_exactly_dense, block_pair, integers, mlp_pair, randn
 from tests.test_mlp import integer_pair
 from tp_triton import reference
+from tp_triton.sharding import local
 
 pytestmark = pytest.mark.twin
 
@@ -40,6 +42,30 @@ def test_an_input_changed_before_backward_is_caught():
     x += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_weight_changed_before_backward_is_caught(mesh):
+    for mlp in mlp_pair(mesh):
+        y = mlp(randn(2, 16))
+        with torch.no_grad():
+            mlp.fc2.weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Replicate()], ids=str)
+def test_a_parameters_local_part_is_dtensors_own(mesh, placement):
+    parameter = nn.Parameter(distribute_tensor(integers(4, 5).requires_grad_(), mesh, [placement]))
+    found = []
+    for part in (local, DTensor.to_local):
+        (plain,) = torch.autograd.grad(part(parameter).sum(), parameter)
+        (first,) = torch.autograd.grad(part(parameter).pow(3).sum(), parameter, create_graph=True)
+        (second,) = torch.autograd.grad(first.to_local().sum(), parameter)
+        assert plain.placements == first.placements == (placement,) and plain.stride() == parameter.stride()
+        found.append([grad.full_tensor() for grad in (plain, first, second)])
+    assert_equal(*found)
+    assert not local(parameter.requires_grad_(False)).requires_grad
 
 
 def test_copies_casts_and_modes(mesh):

@@ -1,5 +1,6 @@
 """The benchmarks' own logic, and their rehearsals. No figure is judged here."""
 
+import itertools
 import json
 import os
 import shutil
@@ -54,7 +55,8 @@ def test_the_trace_names_its_chunks(tmp_path):
 @pytest.mark.skipif(DEVICE == "cuda", reason="host time is measured on CPUs")
 def test_host_time_measures_both_calls(mesh):
     rows = host_time.measure(1, mesh)
-    assert [row["case"] for row in rows if row["ours_us"] > 0 < row["peers_us"]["dtensor"]] == list(host_time.TARGETS)
+    timed = [(row["policy"], row["case"]) for row in rows if row["ours_us"] > 0 < row["peers_us"]["dtensor"]]
+    assert timed == list(itertools.product(host_time.POLICIES, host_time.TARGETS))
 
 
 @pytest.mark.twin

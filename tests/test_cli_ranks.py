@@ -42,7 +42,7 @@ def on_rank(folder, fate, mesh):
     if mesh.get_rank() == 1:
         exec(fate)
     dist.all_reduce(torch.zeros(1))
-    return [mesh.get_rank(), total.item(), backend_for(total.device).name]
+    return [mesh.get_rank(), total.item(), backend_for(total).name]
 
 
 def running(session):

@@ -20,6 +20,7 @@ from tests.helpers import (
 )
 from tests.test_mlp import integer_pair
 from tp_triton import reference
+from tp_triton.ops.options import Options
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -38,6 +39,21 @@ def test_linear_without_a_mesh():
     x, weight = integers(5, 8), integers(3, 8).requires_grad_()
     found = [torch.autograd.grad(y.sum(), weight) for y in (function(x, weight), (x @ weight.T).relu())]
     assert_equal(*found)
+
+
+def test_the_inside_of_an_op_is_never_compiled():
+    """Where the compiler gives up on a frame, it still looks at every frame that this one calls."""
+    x, weight, graphs = integers(5, 8), integers(3, 8), []
+
+    @torch.compiler.disable(recursive=False)
+    def given_up():
+        return torch.ops.tp_triton.column.default([x, weight, None], False, *options)
+
+    options = tuple(Options())
+    torch.compiler.reset()
+    (y,) = torch.compile(lambda: given_up(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert_equal(y, x @ weight.T)
+    assert not graphs
 
 
 @pytest.mark.twin

@@ -41,7 +41,7 @@ def test_the_card_is_the_tensors_own_and_an_old_one_is_refused():
         with pytest.raises(RuntimeError, match=r"8\.0 or later, and X is not"):
             device.card_of(torch.device("cuda", 2))
     with pytest.raises(ValueError, match="mps"):
-        backend_for(torch.device("mps"))
+        backend_for(SimpleNamespace(is_cpu=False, is_cuda=False, is_meta=False, device=torch.device("mps")))
 
 
 def test_a_launch_is_guarded_and_each_thread_gets_a_context_once():

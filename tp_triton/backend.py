@@ -37,10 +37,9 @@ TWIN = Backend(
 ON_CPU = TRITON if INTERPRETED else TWIN
 
 
-def backend_for(device: torch.device) -> Backend:
-    kind = device.type
-    if kind == "cpu":
+def backend_for(tensor: Tensor) -> Backend:
+    if tensor.is_cpu:
         return ON_CPU
-    if kind in ("cuda", "meta"):
+    if tensor.is_cuda or tensor.is_meta:
         return TRITON
-    raise ValueError(f"tp-triton runs on CUDA devices and on the CPU, not on {device}")
+    raise ValueError(f"tp-triton runs on CUDA devices and on the CPU, not on {tensor.device}")

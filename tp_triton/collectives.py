@@ -31,7 +31,8 @@ class Link:
         """
         if not (out.is_contiguous() and source.is_contiguous()):  # gloo would send the wrong memory, in silence
             raise ValueError(f"{kind} needs contiguous tensors, not strides {out.stride()} and {source.stride()}")
-        trace.record(trace.Collective(kind, max(out.nbytes, source.nbytes)))
+        if trace.open_traces:
+            trace.record(trace.Collective(kind, max(out.nbytes, source.nbytes)))
         return self.send(kind, out, source) if out.numel() else None
 
     def send(self, kind: Kind, out: Tensor, source: Tensor) -> dist.Work | None:

@@ -21,7 +21,7 @@ def matmul(
     """`out = epilogue(a @ b, a @ b_up)`, leaving `spare_sms` multiprocessors to the link."""
     if not out.numel():
         return
-    backend = backend_for(a.device)
+    backend = backend_for(a)
     if backend is TWIN:
         if trace.open_traces:
             trace.record(trace.GemmChoice(describe(a, b, epilogue, b_up), TWIN.name, None, 0, "CPU tensors"))

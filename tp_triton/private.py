@@ -1,8 +1,13 @@
 """Every private PyTorch name that the layers use, so that a new release has one file to break."""
 
+import copy
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch.distributed.tensor import DTensor
 
 
@@ -16,9 +21,43 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+class _LocalPart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.tensor, ctx.spec, ctx.version = tensor, tensor._spec, tensor._version
+        ctx.set_materialize_grads(False)
+        return tensor._local_tensor.view_as(tensor._local_tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        if ctx.tensor._version != ctx.version:  # autograd watches only the local tensor, whose version stands still
+            raise RuntimeError(
+                f"a parameter of shape {list(ctx.spec.shape)} has been modified by an inplace operation since the "
+                "forward pass that used it: call backward before the optimizer's step"
+            )
+        if grad is None:
+            return None
+        spec, grad = ctx.spec, grad.contiguous()
+        if grad.requires_grad:  # under create_graph
+            return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
+        return DTensor(grad, copy.copy(spec), requires_grad=False)
+
+
 def local_part(tensor: DTensor) -> Tensor:
-    """`to_local`, which with gradients off only costs the host a view."""
-    return tensor.to_local() if torch.is_grad_enabled() or torch.compiler.is_compiling() else tensor._local_tensor
+    """`to_local` for a sharded or replicated tensor, at a fraction of the host time."""
+    if torch.compiler.is_compiling():
+        return tensor.to_local()
+    if not torch.is_grad_enabled():
+        return tensor._local_tensor
+    if not tensor.requires_grad:
+        return tensor._local_tensor.detach()
+    return _LocalPart.apply(tensor) if tensor.is_contiguous() else tensor.to_local()
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """`torch.compiler.disable`, as a mark on the function's code and not as a wrapper that each call pays for."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def profiling() -> bool:

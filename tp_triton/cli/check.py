@@ -50,7 +50,7 @@ def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh) -> dict[str, Any]:
         checks = {model: check_model(model, mesh, DTYPES[dtype])}
     report = {
         "passed": all(check["passed"] for check in checks.values()),
-        "backend": backend_for(device).name,
+        "backend": backend_for(torch.empty(0, device=device)).name,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         "tp": count,
         "link": "nccl" if "nccl" in torch.distributed.get_backend(mesh.get_group()) else "gloo",

@@ -39,9 +39,9 @@ def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
     def program(chunk: Chunk) -> Program:
         out = take(y, chunk.own)
         branch = out.new_empty(out.shape, dtype=flow.reduce_dtype)
-        yield from flow.reduce([(take(attended, chunk.rows), w_o.T)], branch, b_o, needed=Needed.NEXT)
+        yield from flow.reduce([(take(attended, chunk.rows), w_o.t())], branch, b_o, needed=Needed.NEXT)
         h, normed = [take(t, chunk.own) for t in kept] or [torch.empty_like(out), attended.new_empty(out.shape)]
-        backend_for(x.device).norm(take(x, chunk.own), scale, shift, normed, options.eps, options.centre, branch, h)
+        backend_for(x).norm(take(x, chunk.own), scale, shift, normed, options.eps, options.centre, branch, h)
         steps = mlp.forward_steps(flow, chunk, normed, w, options.activation, outputs[3:], out, skip=h)
         del branch, normed
         yield from steps

@@ -43,7 +43,7 @@ def check_sequence(length: int, ranks: int) -> None:
 
 
 def check_dtype(x: Tensor) -> None:
-    backend = backend_for(x.device)
+    backend = backend_for(x)
     if x.dtype not in backend.dtypes:
         raise TypeError(f"{x.dtype} is not supported by the {backend.name} backend: use one of {backend.dtypes}")
 
@@ -64,23 +64,22 @@ def check_ids(ids: Tensor, valid: Tensor, what: str, size: int | Tensor) -> None
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """What autocast would make of `x` on its way into a GEMM."""
-    device = x.device.type
-    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.is_floating_point() and x.itemsize < 8:
+    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
+    if device and torch.is_autocast_enabled(device) and x.is_floating_point() and x.itemsize < 8:
         return torch.get_autocast_dtype(device)
     return x.dtype
 
 
 def operands(x: Tensor, parameters: Tensors) -> list[Any]:
     """`x` and the parameters, cast as autocast would cast them, and checked to be alike."""
-    dtype = compute_dtype(x)
+    dtype, device = compute_dtype(x), x.device
     cast: list[Any] = [x if x.dtype == dtype else x.to(dtype)]
     check_dtype(cast[0])
     for parameter in parameters:
-        if parameter is not None:
+        if parameter is not None and (parameter.dtype != dtype or parameter.device != device):
             check_device(x, parameter)
-            if parameter.dtype != dtype:
-                if compute_dtype(parameter) != dtype:
-                    raise TypeError(f"the input is {x.dtype}, but a parameter is {parameter.dtype}")
-                parameter = parameter.to(dtype)
+            if compute_dtype(parameter) != dtype:
+                raise TypeError(f"the input is {x.dtype}, but a parameter is {parameter.dtype}")
+            parameter = parameter.to(dtype)
         cast.append(parameter)
     return cast

@@ -54,7 +54,7 @@ def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
         for i, out in enumerate(outs):
             pre = take(pres[i], chunk.rows) if pres else None
             epilogue = Epilogue(options.activation, parameters[2 * i + 1], pre=pre)
-            flow.matmul(gathered, parameters[2 * i].T, take(out, chunk.rows), epilogue)
+            flow.matmul(gathered, parameters[2 * i].t(), take(out, chunk.rows), epilogue)
 
     flow.run(program)
     restore()
@@ -74,7 +74,7 @@ def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors,
         sums = None if d_biases[i] is None else new_bias_grads(pre, 1, 1)[0]
         grad, grads[i] = grads[i], torch.empty_like(pre)
         epilogue = Epilogue(options.activation, pre=pre, backward=True, bias_grads=sums)
-        backend_for(x.device).activation_backward(grad, grads[i], epilogue)
+        backend_for(x).activation_backward(grad, grads[i], epilogue)
         if sums is not None:
             d_biases[i].copy_(sums[0])
             d_biases[i] = None

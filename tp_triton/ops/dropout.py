@@ -19,6 +19,10 @@ from tp_triton.ops.library import refuse_second_order, refuse_transforms, regist
 _RANK_STRIDE = 0x9E3779B97F4A7  # differs in the low 32 bits too, which are all that the CPU's generator reads
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def draw_seed(device: torch.device | str, rank: int) -> Tensor:
     return torch.randint(2**62, (1,), device=device) + rank * _RANK_STRIDE
 
@@ -28,7 +32,7 @@ def _run(x: Tensor, seed: Tensor, p: float, group: str) -> tuple[Tensor, Tensor]
     out, seed = x.new_empty(x.shape), seed.clone()
     if group:
         link_named(group).run("broadcast", seed)
-    backend_for(x.device).dropout(x.contiguous(), out, seed, p, 1 / (1 - p) if p < 1 else 0.0)
+    backend_for(x).dropout(x.contiguous(), out, seed, p, 1 / (1 - p) if p < 1 else 0.0)
     return out, seed
 
 
@@ -66,7 +70,7 @@ def seeded(device: torch.device, seed: Tensor) -> Iterator[None]:
     """Inside, PyTorch's own dropout follows `seed`, a CPU tensor. Afterwards the generator is as it was."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise NotImplementedError("attention dropout on sharded heads cannot be captured in a CUDA graph")
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = default_generator(device)
     state = generator.get_state()
     generator.manual_seed(int(seed))
     try:

@@ -128,7 +128,8 @@ class Flow:
         epilogue = Epilogue(bias=bias, residual=skip if skip_inside else None) if first else PLAIN
         while products:
             self.matmul(*products.pop(), partial, epilogue)
-            epilogue = Epilogue(residual=partial)
+            if products:
+                epilogue = Epilogue(residual=partial)
         if alone:
             return
         total = partial
@@ -142,7 +143,7 @@ class Flow:
 
     def weight_gradients(self, grad: Tensor, x: Tensor, d_weight: Tensor | None, d_bias: Tensor | None = None) -> None:
         if d_weight is not None:
-            self.matmul(grad.T, x, d_weight)
+            self.matmul(grad.t(), x, d_weight)
         if d_bias is not None:
             torch.sum(grad, 0, out=d_bias)
 

@@ -40,7 +40,7 @@ def define(
         return allocate(inputs, Options(*fields), save)
 
     def fake_backward(grads: Tensors, inputs: Tensors, saved: Tensors, needs: list[bool], *fields: Any) -> list[Tensor]:
-        return [tensor.new_empty(tensor.shape) for tensor, need in zip(inputs, needs) if need]
+        return [empty_like(tensor) for tensor, need in zip(inputs, needs) if need]
 
     def run_backward(grads: Tensors, inputs: Tensors, saved: Tensors, needs: list[bool], *fields: Any) -> list[Tensor]:
         wanted = fake_backward(grads, inputs, saved, needs)
@@ -84,9 +84,14 @@ def define(
 def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An op with no autograd of its own, which costs a fraction of `torch.library.custom_op`'s host time."""
     torch.library.define(f"tp_triton::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
-    torch.library.register_kernel(f"tp_triton::{name}", None, run)
+    private.never_compile(run)
+    torch.library.impl(f"tp_triton::{name}", "default", run)
     torch.library.register_fake(f"tp_triton::{name}", fake)
     return getattr(torch.ops.tp_triton, name).default
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def refuse_second_order() -> None:
@@ -100,4 +105,5 @@ def refuse_transforms() -> None:
 
 
 def _spread(wanted: list[Tensor], needs: list[bool]) -> list[Tensor | None]:
-    return [wanted[sum(needs[:place])] if need else None for place, need in enumerate(needs)]
+    rest = iter(wanted)
+    return [next(rest) if need else None for need in needs]

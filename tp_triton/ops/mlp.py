@@ -13,7 +13,7 @@ from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.ops.checks import check_activation, check_input, operands
 from tp_triton.ops.column import new_bias_grads
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
-from tp_triton.ops.library import Tensors, define
+from tp_triton.ops.library import Tensors, define, empty_like
 from tp_triton.ops.options import Options
 from tp_triton.pipeline import HAND_OVER, Needed, Program
 
@@ -50,11 +50,13 @@ def forward_steps(
 ) -> Program:
     """`x`, `out` and `skip` are the chunk's own rows. `stripes` are whole, and there are none in inference."""
     x = yield from flow.gather(x)
-    hidden = x.new_empty((x.shape[0], w.w1.shape[0]))
+    hidden = x.new_empty(x.shape[0], w.w1.shape[0])
     pre, up = _two([take(stripe, chunk.rows) for stripe in stripes])
-    flow.matmul(x, w.w1.T, hidden, Epilogue(activation, w.b1, w.b_up, pre=pre, up=up), w.w_up.T if w.gated else None)
+    flow.matmul(
+        x, w.w1.t(), hidden, Epilogue(activation, w.b1, w.b_up, pre=pre, up=up), w.w_up.t() if w.gated else None
+    )
     yield HAND_OVER
-    products = [(hidden, w.w2.T)]
+    products = [(hidden, w.w2.t())]
     del x, hidden  # or each chunk would keep them until the end
     yield from flow.reduce(products, out, w.b2, skip)
 
@@ -101,7 +103,7 @@ def _two(tensors: list[Tensor]) -> list[Any]:
 
 def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:
     x = inputs[0]
-    return [x.new_empty(x.shape), *(new_stripes(x, Weights(*inputs[1:]), options) if save else ())]
+    return [empty_like(x), *(new_stripes(x, Weights(*inputs[1:]), options) if save else ())]
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:

@@ -18,7 +18,7 @@ def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:
 def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
     x, weight, bias = packed(inputs)
     agreement.compare(link_named(options.group), "norm", {}, {"the weight": weight, "the bias": bias})
-    backend_for(x.device).norm(matrix(x), weight, bias, matrix(outputs[0]), options.eps, options.centre)
+    backend_for(x).norm(matrix(x), weight, bias, matrix(outputs[0]), options.eps, options.centre)
 
 
 def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors, options: Options) -> None:
@@ -26,9 +26,7 @@ def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors,
     x, weight = packed(inputs[:2])
     d_out, d_skip = [*(matrix(grad) for grad in packed(grads)), None][:2]
     dx = x.new_empty(x.shape) if d_inputs[0] is None else d_inputs[0]
-    sums = backend_for(x.device).norm_backward(
-        d_out, matrix(x), weight, d_skip, matrix(dx), options.eps, options.centre
-    )
+    sums = backend_for(x).norm_backward(d_out, matrix(x), weight, d_skip, matrix(dx), options.eps, options.centre)
     wanted = [(grad, place) for place, grad in enumerate(d_inputs[1:]) if grad is not None]
     if wanted and options.scattered:  # each rank has seen only its own tokens
         link_named(options.group).run("all_reduce", sums)

@@ -22,7 +22,7 @@ def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
     _, weight, bias = inputs
     flow = Flow("row", outputs[0], weight.dtype, options, replicated={"the bias": bias})
     (stripe,), out = flow.to_gathered_order(inputs[:1]), matrix(outputs[0])
-    flow.run(lambda chunk: flow.reduce([(take(stripe, chunk.rows), weight.T)], take(out, chunk.own), bias))
+    flow.run(lambda chunk: flow.reduce([(take(stripe, chunk.rows), weight.t())], take(out, chunk.own), bias))
 
 
 def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors, options: Options) -> None:
