@@ -84,10 +84,10 @@ class Pool:
             theirs.close()
 
     def stop(self, grace=0):
-        for pipe in self.pipes:
-            pipe.close()
-        for worker in self.workers:
-            worker.join(grace)
+        for worker, pipe in zip(self.workers, self.pipes):
+            if grace:
+                pipe.close()
+                worker.join(grace)
             worker.kill()
             worker.join()
         self.workers, self.pipes = [], []

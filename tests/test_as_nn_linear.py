@@ -2,15 +2,17 @@
 
 import copy
 import io
+import math
 import pickle
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn.utils import parametrize
+from torch.utils.flop_counter import FlopCounterMode
 
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal, assert_exactly_dense, block_pair, integers, mlp_pair, randn
@@ -45,26 +47,26 @@ def test_an_input_changed_before_backward_is_caught():
 
 
 def test_a_weight_changed_before_backward_is_caught(mesh):
-    for mlp in mlp_pair(mesh):
-        y = mlp(randn(2, 16))
-        with torch.no_grad():
-            mlp.fc2.weight.mul_(2)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            y.sum().backward()
+    ours, _ = mlp_pair(mesh)
+    y = ours(randn(2, 16))
+    with torch.no_grad():
+        ours.fc2.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("placement", [Shard(0), Shard(1), Replicate()], ids=str)
-def test_a_parameters_local_part_is_dtensors_own(mesh, placement):
-    parameter = nn.Parameter(distribute_tensor(integers(4, 5).requires_grad_(), mesh, [placement]))
-    found = []
-    for part in (local, DTensor.to_local):
-        (plain,) = torch.autograd.grad(part(parameter).sum(), parameter)
-        (first,) = torch.autograd.grad(part(parameter).pow(3).sum(), parameter, create_graph=True)
-        (second,) = torch.autograd.grad(first.to_local().sum(), parameter)
-        assert plain.placements == first.placements == (placement,) and plain.stride() == parameter.stride()
-        found.append([grad.full_tensor() for grad in (plain, first, second)])
-    assert_equal(*found)
+def test_a_local_parts_gradients_are_placed_as_its_parameter_is(mesh, placement):
+    whole = integers(4, 5)
+    parameter = nn.Parameter(distribute_tensor(whole.clone().requires_grad_(), mesh, [placement]))
+    (plain,) = torch.autograd.grad(local(parameter).sum(), parameter)
+    (first,) = torch.autograd.grad(local(parameter).pow(3).sum(), parameter, create_graph=True)
+    (second,) = torch.autograd.grad(local(first).sum(), parameter)
+    assert plain.placements == first.placements == second.placements == (placement,)
+    assert_equal([grad.full_tensor() for grad in (plain, first, second)], [whole**0, 3 * whole**2, 6 * whole])
+    local(parameter).t().contiguous().sum().backward()
+    assert parameter.grad.is_contiguous() and parameter.grad.to_local().is_contiguous()
     assert not local(parameter.requires_grad_(False)).requires_grad
 
 
@@ -113,6 +115,29 @@ def test_a_weight_that_is_not_a_shard_is_refused(mesh):
         ours(randn(2, 16))
 
 
+def test_values_assigned_to_data_are_refused_and_not_ignored(mesh):
+    ours, dense = integer_pair(mesh, 10)
+    ours.fc1.weight.data = dense.fc1.weight.data
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode(), pytest.raises(ValueError, match=r"\.data was set.*load_state_dict"):
+            ours(integers(2, 8))
+    ours.load_state_dict(dense.state_dict(), assign=True)
+    assert_exactly_dense(ours, dense, integers(2, 8))
+
+
+@pytest.mark.parametrize("frozen", [(), ("input",), ("q_proj", "o_proj", "up_proj"), ("norm", "gate_proj", "fc2")])
+def test_the_flop_counter_counts_the_gemms_that_ran(mesh, frozen):
+    shape = dict(num_kv_heads=1, gated="fc2" not in frozen, sequence_parallel=len(frozen) == 3)
+    block, _ = block_pair(mesh, inner=9, **shape)
+    for name, parameter in block.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in frozen))
+    for layer in (block, block.attn, block.mlp):
+        with FlopCounterMode(display=False) as counter, tp.explain() as trace:
+            layer(randn(2, 3, 16).requires_grad_("input" not in frozen)).sum().backward()
+        counted = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "tp_triton" in str(op))
+        assert counted == sum(2 * math.prod(gemm.problem[:3]) * gemm.problem.ways for gemm in trace.gemms) > 0
+
+
 def test_peft_on_a_layer_built_by_hand_is_refused(mesh):
     import peft
 
@@ -138,11 +163,14 @@ def test_clipping_and_stepping_beside_plain_parameters(mesh):
     torch.testing.assert_close(tp.full_state_dict(ours), dense.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 def test_higher_derivatives_and_transforms_are_refused_by_name():
     layer, x = tp.ParallelMLP(4, device=DEVICE), randn(2, 4)
     with pytest.raises(NotImplementedError, match="create_graph"):
         torch.autograd.grad(layer(x.requires_grad_()).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="vmap"):
         torch.vmap(layer)(x)
+    with pytest.raises(NotImplementedError, match=r"jit\.trace"):
+        torch.jit.trace(layer, x)
     with pytest.raises(NotImplementedError, match="forward-mode"), forward_ad.dual_level(), torch.no_grad():
         layer(forward_ad.make_dual(x.detach(), x.detach()))

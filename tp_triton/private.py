@@ -47,6 +47,11 @@ def local_part(tensor: DTensor) -> Tensor:
     """`to_local` for a sharded or replicated tensor, at a fraction of the host time."""
     if torch.compiler.is_compiling():
         return tensor.to_local()
+    if (address := tensor.data_ptr()) and address != tensor.storage_offset() * tensor.itemsize:  # its own base is null
+        raise ValueError(
+            f"a distributed parameter's .data was set to an ordinary tensor of shape {list(tensor.shape)}, which "
+            "DTensor ignores. Set dense values by load_state_dict."
+        )
     if not torch.is_grad_enabled():
         return tensor._local_tensor
     if not tensor.requires_grad:
@@ -65,8 +70,9 @@ def profiling() -> bool:
 
 
 def transforming() -> bool:
-    """Whether forward-mode AD or a `torch.func` transform is running."""
-    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    """Whether forward-mode AD, a `torch.func` transform or `torch.jit.trace` is running."""
+    forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return forward_mode or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton import agreement, private
 from tp_triton.checkpoint import shard_dense_entries
 from tp_triton.collectives import link_named
+from tp_triton.nn.peft_guard import guard_against_late_adapters
 from tp_triton.ops.options import Options
 from tp_triton.sharding import Split, local
 
@@ -110,6 +111,8 @@ class ShardedLayer(ParallelModule):
     def _create(self, splits: dict[str, Split], device: Device, dtype: torch.dtype | None) -> None:
         if self.mesh and device is not None and torch.device(device).type not in ("meta", self.mesh.device_type):
             raise ValueError(f"device={device!r} does not match the mesh, which is on {self.mesh.device_type}")
+        if self.mesh:
+            guard_against_late_adapters()
         self.splits = splits
         self._adopt(self._dense(device, dtype))
         self._share_replicated()

@@ -13,6 +13,7 @@ from torch import Tensor
 from tp_triton.backend import backend_for
 from tp_triton.ops import mlp, norm, row
 from tp_triton.ops.checks import check_activation, operands
+from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define
 from tp_triton.ops.options import Options
@@ -65,7 +66,13 @@ def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors,
     row.backward([dh.to(normed.dtype)], inputs[3:6], [], d_inputs[3:6], options._replace(widths=options.widths[:1]))
 
 
+def gemms(inputs: Tensors, options: Options) -> list[Product]:
+    (projection,), inner = row.gemms(inputs[3:6], options), mlp.gemms([inputs[0], *inputs[6:]], options)
+    return [Product(projection.flops, 3, 4), *(Product(flops, None, 5 + weight) for flops, _, weight in inner)]
+
+
 _apply = define("block", allocate, forward, backward)
+count("block", gemms)
 
 
 def block(x: Tensor, norm_parameters: Tensors, attended: Tensor, parameters: Tensors, options: Options) -> Tensor:

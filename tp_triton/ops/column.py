@@ -14,6 +14,7 @@ from torch import Tensor
 from tp_triton.backend import backend_for
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.ops.checks import check_activation, check_input, check_tensor, operands
+from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define
 from tp_triton.ops.options import Options
@@ -45,9 +46,9 @@ def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
     replicated = {f"parameter {i}": tensor for i, tensor in enumerate(inputs[1:]) if _window(options, i)}
     replicated["the input"] = None if options.scattered else x
     flow = Flow("column", inputs[0], x.dtype, options, replicated=replicated)
-    count = len(parameters) // 2
-    outs, restore = flow.in_gathered_order(outputs[:count])
-    pres = [matrix(pre) for pre in outputs[count:]]
+    ways = len(parameters) // 2
+    outs, restore = flow.in_gathered_order(outputs[:ways])
+    pres = [matrix(pre) for pre in outputs[ways:]]
 
     def program(chunk: Chunk) -> Program:
         gathered = yield from flow.gather(take(x, chunk.own))
@@ -102,7 +103,13 @@ def new_bias_grads(stripe: Tensor, chunks: int, ways: int) -> Tensor:
     return stripe.new_zeros((chunks, ways, stripe.shape[1]), dtype=torch.promote_types(stripe.dtype, torch.float32))
 
 
+def gemms(inputs: Tensors, options: Options) -> list[Product]:
+    flops, weights = 2 * inputs[0].numel() * options.fan, _windowed(inputs[1:], options)[::2]
+    return [Product(flops * weight.shape[0], 0, 1 + 2 * i) for i, weight in enumerate(weights)]
+
+
 _apply = define("column", allocate, forward, backward, results=lambda inputs: len(inputs) // 2)
+count("column", gemms)
 
 
 def column(x: Tensor, parameters: Tensors, options: Options) -> Sequence[Tensor]:

@@ -69,7 +69,7 @@ class Flow:
         """`like` has the shape of the layer's full-width side on this rank, and `dtype` is that of its GEMMs."""
         self.link = link_named(options.group)
         self.like, self.dtype, self.scattered = like, dtype, options.scattered
-        self.fan = options.ranks if self.scattered else 1
+        self.fan = options.fan
         self.reduce_dtype = options.reduce_dtype or dtype
         self.pipeline = Pipeline(self.link.start, like.device)
         self.tokens = prod(like.shape[:-1]) * self.fan

@@ -5,8 +5,8 @@
 - `forward(inputs, outputs, options)` fills them.
 - `backward(grads, inputs, saved, d_inputs, options)` fills each of `d_inputs` that is not None.
 
-All of a layer's collectives are inside these two ops. So data dependence alone keeps them in one order on every rank,
-even where uneven shards give the ranks different graphs to compile.
+All of a layer's collectives are inside these two ops. So along a chain of layers, data dependence alone keeps them in
+one order on every rank, even where uneven shards give the ranks different graphs to compile.
 """
 
 from collections.abc import Callable, Sequence
@@ -101,7 +101,9 @@ def refuse_second_order() -> None:
 
 def refuse_transforms() -> None:
     if not torch.compiler.is_compiling() and private.transforming():
-        raise NotImplementedError("tp-triton's layers do not support forward-mode AD or torch.func transforms (vmap)")
+        raise NotImplementedError(
+            "tp-triton's layers do not support forward-mode AD, torch.func transforms (vmap) or torch.jit.trace"
+        )
 
 
 def _spread(wanted: list[Tensor], needs: list[bool]) -> list[Tensor | None]:

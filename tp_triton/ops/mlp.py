@@ -12,6 +12,7 @@ from torch import Tensor
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.ops.checks import check_activation, check_input, operands
 from tp_triton.ops.column import new_bias_grads
+from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define, empty_like
 from tp_triton.ops.options import Options
@@ -34,7 +35,7 @@ class Weights(NamedTuple):
 
 
 def new_stripes(x: Tensor, w: Weights, options: Options) -> list[Tensor]:
-    tokens = prod(x.shape[:-1]) * (options.ranks if options.scattered else 1)
+    tokens = prod(x.shape[:-1]) * options.fan
     return [w.w1.new_empty((tokens, w.w1.shape[0])) for _ in range(1 + w.gated)]
 
 
@@ -120,7 +121,14 @@ def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors,
     run_backward(flow, matrix(grads[0]), matrix(x), w, options.activation, saved, dx, Weights(*d_inputs[1:]))
 
 
+def gemms(inputs: Tensors, options: Options) -> list[Product]:
+    x, w = inputs[0], Weights(*inputs[1:])
+    flops = 2 * x.numel() * options.fan * w.w1.shape[0]
+    return [Product(flops, 0, 1), Product(flops * w.gated, 0, 3), Product(flops, None, 5)]
+
+
 _apply = define("mlp", allocate, forward, backward)
+count("mlp", gemms)
 
 
 def mlp(x: Tensor, w: Weights, options: Options) -> Tensor:

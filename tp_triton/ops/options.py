@@ -26,6 +26,11 @@ class Options(NamedTuple):
         """Whether a rank holds only a slice of the tokens."""
         return self.sequence_parallel and self.ranks > 1
 
+    @property
+    def fan(self) -> int:
+        """The tokens of a stripe for each one that a rank holds at full width."""
+        return self.ranks if self.sequence_parallel else 1
+
 
 SCHEMA = (
     "str group, int ranks, str profile, int? chunks, bool sequence_parallel, ScalarType? reduce_dtype, "

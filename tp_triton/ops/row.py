@@ -6,6 +6,7 @@ Inputs are `stripe, weight, bias`.
 from torch import Tensor
 
 from tp_triton.ops.checks import check_input, check_sequence, operands
+from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define
 from tp_triton.ops.options import Options
@@ -42,7 +43,12 @@ def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors,
     flow.weight_gradients(whole_dy, flow.to_gathered_order(inputs[:1])[0], *d_inputs[1:])
 
 
+def gemms(inputs: Tensors, options: Options) -> list[Product]:
+    return [Product(2 * inputs[0].numel() * inputs[1].shape[0], 0, 1)]
+
+
 _apply = define("row", allocate, forward, backward)
+count("row", gemms)
 
 
 def row(stripe: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
