@@ -24,9 +24,12 @@ def tests(rehearsal: bool) -> list[Command]:
     if rehearsal:
         return [Command("the link's tests", (*pytest, "tests/test_bench_link.py"))]
     workers = max(1, min(8, cores() // 2))  # nearly all of the time goes to compiling
+    shared = (*pytest, "-n", workers, "-m", "not gpu and not slow and not hub")
+    first = ("tests/test_kernels.py", "tests/test_streams_gpu.py")  # the rest may not fit in the phase
     return [
-        Command("the CUDA-only tests", (*pytest, "-m", "gpu"), 180),
-        Command("the tests that CPUs run too", (*pytest, "-n", workers, "-m", "not gpu and not slow and not hub")),
+        Command("the kernels' and the streams' tests", (*shared, *first), 180),
+        Command("the CUDA-only tests", (*pytest, "-m", "gpu"), 150),
+        Command("the other tests that CPUs run too", (*shared, *(f"--ignore={path}" for path in first))),
     ]
 
 

@@ -7,6 +7,7 @@ import os
 import tempfile
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would spin against the other ranks'
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the host's name may not resolve
 
 import pytest
 import torch

@@ -21,6 +21,7 @@ from hypothesis import HealthCheck, settings
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton import agreement, backend
+from tp_triton.collectives import Link, link_named
 
 WORLD = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,7 +33,13 @@ def kernels(twin):
     return mock.patch.object(backend, "ON_CPU", backend.TWIN) if twin else nullcontext()
 
 
+def _all_gather(x, size, group):
+    link = link_named(group) if isinstance(group, str) else Link(group)
+    return link.run("all_gather", x.new_empty((size * x.shape[0], *x.shape[1:])), x.contiguous())
+
+
 def _serve(rank, folder, pipe, examples):
+    faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stack{rank}", os.O_WRONLY | os.O_CREAT), all_threads=False)
     settings.register_profile("rank", max_examples=examples, **SEEDED)
     settings.load_profile("rank")
@@ -40,6 +47,8 @@ def _serve(rank, folder, pipe, examples):
     gpus = torch.cuda.device_count()
     if gpus:
         torch.cuda.set_device(rank % gpus)
+    if 0 < gpus < WORLD:  # DTensor's all-gather would have gloo read device memory from the host
+        torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", _all_gather)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if gpus >= WORLD else "gloo",
         init_method=f"file://{folder}/store",
@@ -105,7 +114,7 @@ class Pool:
             pipe.send((module, name, arguments, twin))
         try:
             while busy:
-                ready = wait(busy, _PATIENCE)
+                ready = wait(busy, max(_PATIENCE, 2 * settings().max_examples))
                 if not ready:
                     pytest.fail("\n".join(self._where(self.pipes.index(pipe)) for pipe in busy), pytrace=False)
                 for pipe in ready:

@@ -9,14 +9,17 @@ from unittest import mock
 
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources
 
 import tp_triton as tp
+from tests.helpers import assert_equal, integers, mlp_pair
 from tests.scenarios import FormulaLink, Scenario, at_once
-from tp_triton import agreement, collectives, pipeline
-from tp_triton.backend import backend_for
+from tp_triton import agreement, collectives, matmul, pipeline, tables
+from tp_triton.backend import TWIN, backend_for
 from tp_triton.kernels import device
-from tp_triton.kernels.config import Card
-from tp_triton.ops import flow
+from tp_triton.kernels.config import Card, Config
+from tp_triton.kernels.launch import describe
+from tp_triton.ops import checks, flow
 from tp_triton.ops.dropout import seeded
 
 SECOND = torch.device("cuda", 1)
@@ -81,10 +84,38 @@ def test_gemms_leave_the_link_its_sms_only_while_it_runs():
     spared = []
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
+        mock.patch.object(checks, "backend_for", lambda _: TWIN),
         mock.patch.object(flow, "matmul", lambda *arguments: spared.append(arguments[-1])),
     ):
         Scenario("mlp", False, chunks=2).run()
     assert spared == [0, 0, 16, 16] + [0, 0, 0] + [16] * 3  # forward, the input's gradient, the weights'
+
+
+def test_cublas_is_passed_over_beside_the_link_and_for_a_wider_output(cache):
+    a, b = integers(2, 16, 16, dtype=torch.bfloat16)
+    problem, config = describe(a, b, matmul.PLAIN), Config(16, 16, 16, 4, 2)
+    tables.store({tables.gemm_key(device.card_of(a.device), problem): tables.Tuned(config, use_cublas=True)})
+    with tp.explain() as trace:
+        for dtype, spare_sms in [(a.dtype, 0), (a.dtype, 1), (torch.float32, 0)]:
+            matmul.matmul(a, b, out := torch.empty_like(a, dtype=dtype), spare_sms=spare_sms)
+            assert_equal(out, (a @ b).to(dtype))
+    assert [gemm.config for gemm in trace.gemms] == [None, config, config]
+
+
+def test_a_card_that_no_configuration_fits_is_named():
+    with (
+        mock.patch.object(matmul, "launch_gemm", side_effect=OutOfResources(2, 1, "shared memory")),
+        pytest.raises(RuntimeError, match=r"no configuration for .*m=2.* fits Card"),
+    ):
+        tp.linear(integers(2, 4), integers(3, 4))
+
+
+@pytest.mark.twin
+def test_dense_state_is_gathered_in_a_way_that_gloo_can_on_cuda(mesh):
+    ours, dense = mlp_pair(mesh, inner=5)
+    with torch.profiler.profile() as profile:
+        assert_equal(tp.full_state_dict(ours), dense.state_dict())
+    assert {event.name for event in profile.events() if event.name.startswith("c10d::")} == {"c10d::_allgather_base_"}
 
 
 def test_attention_dropout_reseeds_its_own_device_and_refuses_a_capture():

@@ -3,9 +3,11 @@
 from collections.abc import Container, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from tp_triton.ops import pairs
 from tp_triton.sharding import Split
 
 
@@ -71,7 +73,14 @@ def state_entries(module: nn.Module) -> list[tuple[list[str], Any]]:
 
 def to_dense(tensor: Tensor, split: Split | None) -> Tensor:
     """A parameter or its gradient, whole and in the dense model's shape. A collective."""
-    whole = tensor.detach()
-    if isinstance(whole, DTensor):
-        whole = whole.full_tensor()
+    whole = _joined(tensor) if isinstance(tensor, DTensor) else tensor.detach()
     return split.to_dense(whole) if split else whole
+
+
+@torch.no_grad()
+def _joined(tensor: DTensor) -> Tensor:
+    """`full_tensor`, whose all-gather gloo cannot do on CUDA tensors. Ranks that share a GPU use gloo."""
+    mesh, placement = tensor.device_mesh, tensor.placements[0]
+    if mesh.ndim > 1 or mesh.size() == 1 or type(placement) is not Shard:
+        return tensor.detach().full_tensor()
+    return pairs.gather(tensor.to_local(), mesh.get_group().group_name, placement.dim, tensor.shape[placement.dim])
