@@ -57,6 +57,19 @@ def test_options(mesh, task, options, tmp_path):
     assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(**inputs).logits, dense(**inputs).logits)
 
 
+def test_saving_takes_every_adapter_and_keeps_the_model_card(tmp_path):
+    base = build("llama")
+    dense = adapted(copy.deepcopy(base))
+    dense.add_adapter("second", peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    (tmp_path / "README.md").write_text("Trained on my own notes.")
+    tp.save_pretrained(tp.parallelize(copy.deepcopy(dense), None), tmp_path)
+    assert "Trained on my own notes." in (tmp_path / "README.md").read_text()
+    for name, folder in (("default", tmp_path), ("second", tmp_path / "second")):
+        dense.set_adapter(name)
+        loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder)
+        assert_close(loaded(**batch()).logits, dense(**batch()).logits)
+
+
 def test_dropout_and_sampling_with_ranks_seeded_apart(mesh):
     model = build("llama")
     torch.manual_seed(mesh.get_local_rank())

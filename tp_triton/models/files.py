@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 
 
@@ -32,7 +32,7 @@ def locate_checkpoint(source: str | os.PathLike[str]) -> Path:
             raise FileNotFoundError(f"there is no file or folder {source}")
         from huggingface_hub import snapshot_download
 
-        wanted = [_WEIGHTS, _INDEX, "model-*.safetensors", GENERATION_CONFIG]
+        wanted = [WEIGHTS, INDEX, "model-*.safetensors", GENERATION_CONFIG]
         path = Path(snapshot_download(source, allow_patterns=wanted))
     return path
 
@@ -40,15 +40,15 @@ def locate_checkpoint(source: str | os.PathLike[str]) -> Path:
 def read_index(path: Path) -> dict[str, Stored]:
     from safetensors import SafetensorError, safe_open
 
-    if path.is_file() or (path / _WEIGHTS).exists():
-        files = {path if path.is_file() else path / _WEIGHTS}
-    elif (path / _INDEX).exists():
+    if path.is_file() or (path / WEIGHTS).exists():
+        files = {path if path.is_file() else path / WEIGHTS}
+    elif (path / INDEX).exists():
         try:
-            files = {path / name for name in json.loads((path / _INDEX).read_bytes())["weight_map"].values()}
+            files = {path / name for name in json.loads((path / INDEX).read_bytes())["weight_map"].values()}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path / _INDEX} is not an index of safetensors files: {error!r}") from error
+            raise ValueError(f"{path / INDEX} is not an index of safetensors files: {error!r}") from error
     else:
-        raise FileNotFoundError(f"{path} has neither {_WEIGHTS} nor {_INDEX}, and no other format is read")
+        raise FileNotFoundError(f"{path} has neither {WEIGHTS} nor {INDEX}, and no other format is read")
     index = {}
     for name in sorted(files):
         try:

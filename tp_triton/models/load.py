@@ -39,7 +39,7 @@ def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
         owner = root.get_submodule(path)
         split = split_of(owner, name)
         shape = split.dense_shape or split.shape
-        found = next((stored[alias] for alias in map(_unwrapped, names) if alias in stored), None)
+        found = _stored_as(names, stored)
         if found and found.shape != shape:
             raise ValueError(f"{found.key} has shape {list(found.shape)} in {source}, and {list(shape)} in the model")
         if found:
@@ -73,6 +73,18 @@ def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
 
 def _unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def _stored_as(names: list[str], stored: dict[str, Stored]) -> Stored | None:
+    """Of a tensor with these names. Where a checkpoint has two values for it, transformers would undo the tie."""
+    copies = list(dict.fromkeys(stored[name] for name in map(_unwrapped, names) if name in stored))
+    for other in copies[1:]:
+        if not torch.equal(copies[0].read(), other.read()):
+            raise ValueError(
+                f"{copies[0].key} and {other.key} differ in the checkpoint, and are tied in the model: "
+                "build it with tie_word_embeddings=False"
+            )
+    return copies[0] if copies else None
 
 
 def _by_model_name(model: Any, index: dict[str, Stored]) -> dict[str, Stored]:

@@ -1,6 +1,7 @@
 """A sharded model out to an ordinary Hugging Face checkpoint."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tp_triton.checkpoint import dense_entries
+from tp_triton.models.commit import commit
 from tp_triton.models.pretrained import SavedTogether
 
-_ONE_FILE = 2**62  # bytes: the weights stay one file, which one rename commits
+_ONE_FILE = 2**62  # bytes: the weights stay one file, so that under an unchanged config one rename commits them
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -72,17 +74,10 @@ def _write(model: Any, state: dict[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     dense = object.__new__(type(model))  # a shallow copy whose own save_pretrained runs, on any global rank
     vars(dense).update(vars(model), tp_group=None, should_save_on_this_rank=lambda main: True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-        dense.save_pretrained(staging, state_dict=state, max_shard_size=_ONE_FILE)
-        files = [path for path in Path(staging).rglob("*") if path.is_file()]
-        for path in files:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        # The weights go last: until they do, a new folder is no checkpoint, and an old one has its old weights.
-        for path in sorted(files, key=lambda path: path.suffix == ".safetensors"):
-            target = folder / path.relative_to(staging)
-            target.parent.mkdir(exist_ok=True)
-            os.replace(path, target)
-    if any(path.name == "model.safetensors" for path in files):
-        for stale in (*folder.glob("model.safetensors.index.json"), *folder.glob("model-?????-of-?????.safetensors")):
-            stale.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
+        staged = Path(name)
+        for card in folder.glob("README.md"):  # peft adds to a model card, and would otherwise start a new one
+            shutil.copyfile(card, staged / card.name)
+        dense.save_pretrained(name, state_dict=state, max_shard_size=_ONE_FILE)
+        for path in (staged, *filter(Path.is_dir, staged.iterdir())):  # each further adapter has a folder
+            commit(path, folder / path.relative_to(staged))

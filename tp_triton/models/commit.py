@@ -1,0 +1,95 @@
+"""Puts a checkpoint's files in place of a folder's, so that no loader ever pairs one's config with the other's weights.
+
+Several renames cannot be one step. Between the first and the last, the config is a note that no loader can parse.
+Taking the config or the weights away would not do: transformers falls back on a default config, and on older formats.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tp_triton.models.files import INDEX, WEIGHTS
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_NOTE = """A save into this folder was interrupted, so it holds no checkpoint now. Saving again mends it.
+The checkpoint from before had these files: {names}
+Those that are not in {previous} are still here. Move them there, and load that folder.
+"""
+
+
+def commit(staged: Path, folder: Path) -> None:
+    """Moves the files that lie directly in `staged`. Both folders are on one file system."""
+    folder.mkdir(exist_ok=True)
+    names = sorted((path.name for path in staged.iterdir() if path.is_file()), key=_is_weights)
+    for name in names:
+        _sync(staged / name)
+    with _opened(folder) as handle:
+        fcntl.flock(handle, fcntl.LOCK_EX)  # replicas of a model may all be saving here
+        shards = [*folder.glob(INDEX), *folder.glob("model-?????-of-?????.safetensors")] if WEIGHTS in names else []
+        changed = [name for name in names if _is_weights(name) or not _same(staged / name, folder / name)]
+        if shards or len(changed) > 1:
+            _exchange(staged, folder, names, [path.name for path in shards])
+        elif changed:
+            os.replace(staged / changed[0], folder / changed[0])
+            _sync(folder)
+
+
+def _exchange(staged: Path, folder: Path, names: list[str], stale: list[str]) -> None:
+    """The old weights are the first to leave and the new ones the last to come, for loaders that read no config."""
+    (config,) = set(names).intersection(_CONFIGS)
+    old = [name for name in (*stale, *reversed(names)) if os.path.lexists(folder / name)]
+    previous, note = Path(tempfile.mkdtemp(prefix=".previous-", dir=folder)), staged / "note"
+    moves = [(folder / name, previous / name) for name in old if name != config]
+    moves += [(staged / name, folder / name) for name in names if name != config]
+    noted = False
+    try:
+        if config in old:
+            shutil.copy(folder / config, previous)
+            _sync(previous / config)
+        note.write_text(_NOTE.format(names=", ".join(old) or "none", previous=previous.name), encoding="utf-8")
+        _sync(note)
+        noted = True
+        for step in ([(note, folder / config)], moves, [(staged / config, folder / config)]):
+            for source, target in step:
+                os.replace(source, target)
+            _sync(folder)
+    except BaseException:
+        # Ctrl-C can come between any two lines, so the files say how far it got. If this raises too, `previous` stays.
+        if noted and not note.exists() and (staged / config).exists():
+            for source, target in reversed(moves):
+                if not os.path.lexists(source):
+                    os.replace(target, source)
+            if config in old:
+                os.replace(previous / config, folder / config)
+            else:
+                (folder / config).unlink()
+        shutil.rmtree(previous)
+        raise
+    shutil.rmtree(previous)
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def _same(new: Path, old: Path) -> bool:
+    return old.is_file() and old.read_bytes() == new.read_bytes()
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as handle:
+        os.fsync(handle)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    """A file or a folder."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        yield handle
+    finally:
+        os.close(handle)
