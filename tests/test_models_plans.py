@@ -151,5 +151,9 @@ def test_layers_that_are_more_than_they_seem_are_refused(mesh):
     ]:
         with pytest.raises(ValueError, match=cause):
             tp.parallelize(nn.Sequential(layer), mesh, {"0": "head"})
+    with pytest.raises(ValueError, match="0 is an embedding with max_norm=1"):
+        tp.parallelize(nn.Sequential(nn.Embedding(4, 4, max_norm=1)), mesh, {"0": "embedding"})
+    with pytest.raises(ValueError, match=r"2 is a .*GELU"):
+        tp.parallelize(nn.Sequential(nn.Linear(4, 4), *[nn.GELU()] * 2, nn.Linear(4, 4)), mesh, {"": "mlp"})
     with pytest.raises(ValueError, match="1 is a Dropout1d"):
         tp.parallelize(nn.Sequential(nn.Linear(4, 4), nn.Dropout1d()), mesh, {"0": "head"})

@@ -13,7 +13,7 @@ from tp_triton.models import adapters, families, pretrained, styles
 from tp_triton.models.plan import Style, join, matches, parse
 from tp_triton.models.surgery import Surgery
 from tp_triton.nn.base import ParallelModule
-from tp_triton.nn.peft_guard import guard_against_late_adapters
+from tp_triton.nn.peft_guard import from_peft, guard_against_late_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,7 +35,7 @@ def parallelize(model: Model, mesh: DeviceMesh | None, plan: Mapping[str, Any] |
         styles.apply(surgery, name, style)
     surgery.replicate_the_rest()
     for name, module in model.named_modules():
-        if adapters.from_peft(module) and hasattr(type(module), "update_layer"):
+        if from_peft(module) and hasattr(type(module), "update_layer"):
             surgery.mix_in(name, adapters.ShardedLora)
         elif families.is_pretrained(module) or adapters.unwrapped(module) is not module:
             mixin = pretrained.ShardedPretrained if families.is_pretrained(module) else pretrained.SavedTogether

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tp_triton.collectives import link_named
+from tp_triton.ops.dropout import default_generator
 
 
 class SavedTogether(nn.Module):
@@ -53,7 +54,7 @@ class ShardedPretrained(SavedTogether):
 @contextmanager
 def _first_ranks_generator(group: str, device: torch.device) -> Iterator[None]:
     """Inside, every rank draws what the first one does. A rank that was seeded apart gets its own state back."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = default_generator(device)
     own = generator.get_state()
     shared = link_named(group).run("broadcast", own.to(device, copy=True)).cpu()
     generator.set_state(shared)

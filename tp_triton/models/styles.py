@@ -11,12 +11,12 @@ from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.models import adapters, mixins
 from tp_triton.models.families import activation_of
 from tp_triton.models.layers import ModelDropout, OutProjection, Projection
-from tp_triton.models.plan import COUNTS, MLP, Attention, BertMLP, Style, join
+from tp_triton.models.plan import COUNTS, MLP, Attention, BertMLP, Style, join, matches
 from tp_triton.models.surgery import Surgery, is_conv1d
 from tp_triton.nn.base import check_sizes
 from tp_triton.nn.heads import Heads
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
-from tp_triton.nn.vocabulary import VocabParallelEmbedding
+from tp_triton.nn.vocabulary import VocabParallelEmbedding, check_embedding
 
 
 def apply(surgery: Surgery, name: str, style: Style) -> None:
@@ -33,9 +33,7 @@ def apply(surgery: Surgery, name: str, style: Style) -> None:
         _row(surgery, name)
     elif style == "embedding":
         _require(name, module, nn.Embedding)
-        for option in ("max_norm", "scale_grad_by_freq", "sparse"):
-            if getattr(module, option):
-                raise ValueError(f"{name} has {option}={getattr(module, option)}, and cannot be sharded")
+        check_embedding(name, module)
         size, width = module.weight.shape
         surgery.replace(name, VocabParallelEmbedding(size, width, module.padding_idx, mesh=surgery.mesh, device="meta"))
     elif style == "stripe_dropout":
@@ -96,7 +94,7 @@ def _row(surgery: Surgery, name: str) -> None:
 
 def _sequential(surgery: Surgery, name: str) -> None:
     module = _get(surgery, name)
-    keys = [key for key, _ in module.named_children()]
+    keys = matches(module, "*")  # `named_children` would leave out a module's second use
     if not isinstance(module, nn.Sequential) or type(module).forward is not nn.Sequential.forward or len(keys) < 3:
         raise ValueError(
             f"{name or 'the model'} is a {type(module).__name__}, not an nn.Sequential of a linear layer, an "

@@ -15,6 +15,12 @@ from tp_triton.ops.options import Options
 from tp_triton.sharding import Split, span
 
 
+def check_embedding(name: str, embedding: nn.Embedding) -> None:
+    for option in ("max_norm", "scale_grad_by_freq", "sparse"):
+        if value := getattr(embedding, option):
+            raise ValueError(f"{name} is an embedding with {option}={value}, which cannot be sharded")
+
+
 class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
     """Takes the same ids on every rank. To tie a head to it, set `head.weight = embedding.weight`."""
 
@@ -48,9 +54,7 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
         """This rank's slice of `embedding`, copied. `embedding` must be the same on every rank."""
         if type(embedding).forward is not nn.Embedding.forward:
             raise TypeError(f"the dense layer must be a plain nn.Embedding, not {type(embedding).__name__}")
-        for option in ("max_norm", "scale_grad_by_freq", "sparse"):
-            if getattr(embedding, option):
-                raise ValueError(f"an embedding with {option}={getattr(embedding, option)} cannot be sharded")
+        check_embedding("the dense layer", embedding)
         size, width = embedding.weight.shape
         layer = cls(size, width, embedding.padding_idx, mesh=mesh, device="meta", **options)
         layer._adopt(embedding)
