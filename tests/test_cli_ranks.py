@@ -84,7 +84,9 @@ def start(tmp_path):
 
 
 def test_rank_0s_result_comes_back(tmp_path):
+    before = dict(os.environ)
     assert ranks.run(partial(on_rank, tmp_path, ""), 3)[:2] == [0, 6]
+    assert dict(os.environ) == before
 
 
 @pytest.mark.parametrize(
@@ -154,6 +156,7 @@ def test_gpus_get_nccl_unless_they_are_shared(capsys, gpus, asked, backends, dev
         return ranks._mesh(3, 3, count, backend, ""), dict(os.environ)
 
     with (
+        mock.patch.dict(os.environ),
         mock.patch.multiple(torch.cuda, device_count=lambda: gpus, set_device=mock.DEFAULT) as cuda,
         mock.patch.multiple(ranks, _start=as_rank_3, dist=mock.DEFAULT, DeviceMesh=mock.DEFAULT) as stand_ins,
     ):

@@ -8,17 +8,23 @@ from unittest import mock
 import pytest
 import torch
 
+import tp_triton as tp
 from tests.commands import python, torchrun
-from tests.tiny_models import VOCAB, build, transformers, wait
+from tests.tiny_models import VOCAB, batch, build, transformers, wait
+from tp_triton import agreement, profiles, tables
 from tp_triton.cli.check_model import check_model
+from tp_triton.cli.main import main
+from tp_triton.kernels.device import card_of
 from tp_triton.models import mixins
 from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.tuning import tuner
+from tp_triton.tuning.shard import Shard
 
 
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
-        ("gpt2", Sizes(32, 38, 4, 4, 8, 2, VOCAB, "gelu_tanh", False, True, "layer")),
+        ("gpt2", Sizes(32, 38, 4, 4, 8, 2, VOCAB, "gelu_tanh", False, True, "layer", fused_qkv=True)),
         ("vit", Sizes(32, 38, 4, 4, 8, 2, 0, "gelu", False, True, "layer")),
         ("qwen3", Sizes(32, 38, 8, 2, 6, 2, VOCAB, "silu", True, False, "rms")),
     ],
@@ -36,6 +42,7 @@ def test_sizes_come_from_the_config_alone(family, sizes, tmp_path):
         ('{"model_type": ', "not a valid JSON"),
         ('{"model_type": "t5"}', "'t5' is not one of"),
         ('{"model_type": "gpt2", "n_head": 0}', "num_attention_heads"),
+        ('{"model_type": "gpt2", "vocab_size": -1}', "vocab_size"),
         ('{"model_type": "gpt2", "n_embd": "wide"}', "n_embd"),
         ('{"model_type": "vit", "hidden_act": "mish"}', "Mish"),
     ],
@@ -45,6 +52,12 @@ def test_a_bad_config_is_named(config, cause, tmp_path):
         (tmp_path / "config.json").write_text(config, encoding="utf-8")
     with pytest.raises((ValueError, OSError), match=cause):
         model_sizes(str(tmp_path))
+
+
+def test_the_check_refuses_a_folder_without_weights_before_any_rank_starts(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert main(["check", "--model", str(tmp_path)]) == 2
+    assert "has neither model.safetensors" in capsys.readouterr().err
 
 
 def test_without_transformers_the_message_says_what_to_install(tmp_path):
@@ -68,6 +81,27 @@ def test_the_check_passes_on_a_folder_and_fails_on_a_wrong_layer(mesh, family, d
     with mock.patch.object(mixins, "mlp", lambda x, *_: torch.zeros_like(x)):
         report = check_model(str(tmp_path), mesh, dtype)
     assert not report["passed"] and not report["errors"]["logits"]["passed"]
+
+
+@pytest.mark.twin
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "vit"])
+def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_path):
+    """Keys round a side up to 128, so the model is wide enough to give each of its layers, on each rank, its own."""
+    changes = dict(hidden_size=256, num_attention_heads=4, num_hidden_layers=1, vocab_size=1025)
+    changes |= {"n_inner" if family == "gpt2" else "intermediate_size": 1536}
+    changes |= dict(num_key_value_heads=2) if family == "llama" else {}
+    model = tp.parallelize(build(family, **changes), mesh)
+    model.config.save_pretrained(folder := tmp_path / str(mesh.get_rank()))
+    inputs = batch(family, rows=16)  # 112 tokens, or 80 patches: training, and the same keys as 128
+    with tp.explain() as trace:
+        model(**inputs).loss.backward()
+        with torch.no_grad():
+            model(**inputs)
+    card = card_of(torch.device(mesh.device_type))
+    profile = profiles.decode(agreement.agreed_profile(mesh.get_group(), mesh.device_type))
+    found = tuner.problems(Shard(model_sizes(str(folder)), 2, torch.float32), [128], card, profile)
+    assert {tables.gemm_key(card, gemm.problem) for gemm in trace.gemms} - set(found) == set()
+    assert len(trace.gemms) > 15
 
 
 @pytest.mark.hub

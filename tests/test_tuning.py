@@ -38,13 +38,13 @@ def last_is_fastest(attempt):
     return 100.0 if attempt.config is None else 30.0 - 10 * FEW.index(attempt.config)
 
 
-def block_gemms(sizes, tokens, mesh=None, **options):
+def block_gemms(sizes, tokens, mesh=None, dtype=torch.bfloat16, **options):
     """What a real block, and its parts on their own, ask for in inference and in training."""
     block = tp.ParallelBlock(
         sizes.hidden, sizes.heads, sizes.intermediate, num_kv_heads=sizes.kv_heads, gated=sizes.gated, bias=sizes.bias,
-        norm=sizes.norm, mesh=mesh, device=DEVICE, dtype=torch.bfloat16, **options,
+        norm=sizes.norm, mesh=mesh, device=DEVICE, dtype=dtype, **options,
     )  # fmt: skip
-    x = randn(1, tokens, sizes.hidden, dtype=torch.bfloat16).requires_grad_()
+    x = randn(1, tokens, sizes.hidden, dtype=dtype).requires_grad_()
     with tp.explain() as trace:
         for module in (block, block.attn, block.mlp):
             module(x).backward(torch.ones_like(x))
@@ -63,11 +63,16 @@ def test_a_block_then_runs_every_gemm_as_tuned(cache, few, sizes):
 
 
 @pytest.mark.twin
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel):
+@pytest.mark.parametrize(
+    ("sequence_parallel", "dtype"), [(False, torch.bfloat16), (True, torch.bfloat16), (False, torch.float32)], ids=str
+)
+def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel, dtype):
+    """In fp32, only the first rank's GEMM adds the residual."""
     sizes = Sizes(384, 257, 3, 1, 128, 1, 0, "silu", True, False, "rms")  # the two ranks' widths have other keys
-    gemms, profile = block_gemms(sizes, 512 // (1 + sequence_parallel), mesh, sequence_parallel=sequence_parallel)
-    shard = Shard(sizes, 2, torch.bfloat16, sequence_parallel)
+    gemms, profile = block_gemms(
+        sizes, 512 // (1 + sequence_parallel), mesh, dtype, sequence_parallel=sequence_parallel
+    )
+    shard = Shard(sizes, 2, dtype, sequence_parallel)
     found = tuner.problems(shard, [512], CARD, profiles.decode(profile))
     assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} < set(found)
 
@@ -107,6 +112,7 @@ def test_a_faulty_candidate_never_wins(cache, few, monkeypatch, fault):
             arguments[2][-1, -1] += 4
 
     monkeypatch.setattr(trial, "launch_gemm", faulty)
+    monkeypatch.setattr(trial, "_PIECE", 128)  # so the wrong element is in the last of several
     rows = tuner.tune(Shard(GPT, 1, torch.bfloat16), [8], DEVICE, last_is_fastest)
     assert {(row["tuned"], *row["rejected"]) for row in rows} == {(str(FEW[1]), str(FEW[2]))}
     report = command._report(torch.device(DEVICE), rows)

@@ -1,7 +1,8 @@
 """The one place that chooses between the Triton kernels and their PyTorch twins."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,11 +36,24 @@ TWIN = Backend(
     "torch", (*launch.DTYPES, torch.float64), twin.activation_backward, twin.norm, twin.norm_backward, twin.dropout
 )
 ON_CPU = TRITON if INTERPRETED else TWIN
+dry_runs: list[list[Any]] = []
+
+
+@contextmanager
+def dry_run() -> Iterator[list[Any]]:
+    """Inside, meta tensors compile no kernel. Yields the list that `matmul` adds the arguments of their GEMMs to."""
+    dry_runs.append([])
+    try:
+        yield dry_runs[-1]
+    finally:
+        dry_runs.pop()
 
 
 def backend_for(tensor: Tensor) -> Backend:
     if tensor.is_cpu:
         return ON_CPU
-    if tensor.is_cuda or tensor.is_meta:
+    if tensor.is_cuda:
         return TRITON
+    if tensor.is_meta:
+        return TWIN if dry_runs else TRITON
     raise ValueError(f"tp-triton runs on CUDA devices and on the CPU, not on {tensor.device}")

@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from tp_triton import tables, trace, twin
-from tp_triton.backend import TWIN, backend_for
+from tp_triton.backend import TWIN, backend_for, dry_runs
 from tp_triton.kernels.config import Card, Config, Problem, defaults
 from tp_triton.kernels.device import INTERPRETER, card_of
 from tp_triton.kernels.epilogue import Epilogue
@@ -20,6 +20,9 @@ def matmul(
 ) -> None:
     """`out = epilogue(a @ b, a @ b_up)`, leaving `spare_sms` multiprocessors to the link."""
     if not out.numel():
+        return
+    if dry_runs and a.is_meta:
+        dry_runs[-1].append((a, b, out, epilogue, b_up, spare_sms))
         return
     backend = backend_for(a)
     if backend is TWIN:

@@ -58,6 +58,6 @@ def sizes_of(arguments: Namespace) -> Sizes:
         )  # fmt: skip
     if sizes.heads % sizes.kv_heads:
         raise ValueError(f"{sizes.heads} heads are not a multiple of {sizes.kv_heads} KV heads")
-    if (widest := max(sizes.hidden, sizes.intermediate, sizes.heads * sizes.head_dim)) > MAX_WIDTH:
+    if (widest := max(sizes.hidden, sizes.intermediate, sizes.heads * sizes.head_dim, sizes.vocab)) > MAX_WIDTH:
         raise ValueError(f"a layer {widest} wide is past the limit of {MAX_WIDTH}")
     return sizes

@@ -15,6 +15,7 @@ from tp_triton.backend import backend_for
 from tp_triton.cli import outcome, ranks, text
 from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, count
 from tp_triton.kernels.config import cdiv
+from tp_triton.models.files import locate_checkpoint, read_index
 from tp_triton.models.sizes import Sizes, model_sizes
 from tp_triton.tuning import link
 from tp_triton.tuning.shard import Shard
@@ -34,8 +35,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any] | None:
     count = arguments.tp or ranks.launched_ranks() or max(2, torch.cuda.device_count())
-    if arguments.model is not None:
-        model_sizes(arguments.model)  # a bad name or family is refused once, before any rank starts
+    if arguments.model is not None:  # fetched once, and a bad one refused, before any rank starts
+        model_sizes(arguments.model)
+        read_index(locate_checkpoint(arguments.model))
     dtype = arguments.dtype or ("bfloat16" if arguments.model is None else "float32")
     return ranks.run(partial(on_ranks, arguments.model, dtype), count)
 

@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -61,7 +60,7 @@ def run(
     # The interpreter multiplies with NumPy, whose threads would spin against the other ranks'.
     environment = {} if gpus else {"TRITON_INTERPRET": "1", "OPENBLAS_NUM_THREADS": "1"}
     if not launched_ranks():
-        with mock.patch.dict(os.environ, environment | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}):
+        with processes.environment(environment | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}):
             return _start(function, ranks, backend, timeout)
     if environment and not INTERPRETED:  # Triton read the variable when it was imported
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | environment)

@@ -19,6 +19,10 @@ class Family(NamedTuple):
     def mlp(self) -> tuple[str, MLP]:
         return next((pattern, style) for pattern, style in self.plan.items() if isinstance(style, MLP))
 
+    @property
+    def fused_qkv(self) -> bool:
+        return any(isinstance(style, Attention) and len(style.qkv) == 1 for style in self.plan.values())
+
 
 _QKVO = Attention(("q_proj", "k_proj", "v_proj"), "o_proj", "head_dim", dropout="attention_dropout")
 _GROUPED = replace(_QKVO, counts={"num_key_value_groups": "groups"})

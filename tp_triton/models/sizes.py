@@ -19,6 +19,7 @@ class Sizes(NamedTuple):
     gated: bool
     bias: bool  # in the MLP
     norm: str  # "layer" or "rms"
+    fused_qkv: bool = False  # one layer computes Q, K and V
 
 
 def read_config(name: str) -> Any:
@@ -55,5 +56,9 @@ def model_sizes(name: str) -> Sizes:
     activation = activation_of(ACT2FN[asked], f"the activation {asked!r} of {name}")
     gated = family.mlp[1].up is not None
     bias = getattr(config, "mlp_bias", not gated)
-    vocab = getattr(config, "vocab_size", 0)
-    return Sizes(hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, family.norm)
+    vocab = 0
+    if "embedding" in family.plan.values():
+        check_sizes(vocab_size=(vocab := config.vocab_size))
+    return Sizes(
+        hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, family.norm, family.fused_qkv
+    )

@@ -1,5 +1,6 @@
 """The configurations worth timing for a GEMM, and compiling them side by side."""
 
+import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -73,11 +74,15 @@ def _variants(config: Config, problem: Problem, sms: int) -> Iterator[Config]:
 
 def compile_all(trials: list[Trial], card: Card) -> Iterator[str | None]:
     """Fills Triton's disk cache from trials on meta tensors. Yields for each, in order, why it failed, or None."""
-    pool = ProcessPoolExecutor(processes.cores(), processes.context(), processes.become_child)
-    try:
-        yield from pool.map(_compile, trials, [card] * len(trials))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(processes.cores(), processes.context(), processes.become_child) as pool:
+        try:
+            for job in [pool.submit(_compile, trial, card) for trial in trials]:
+                yield job.result()
+        except BaseException:  # or Ctrl-C would wait for the kernels that are under way
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            raise
 
 
 def _compile(trial: Trial, card: Card) -> str | None:

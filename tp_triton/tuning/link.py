@@ -58,7 +58,7 @@ def race(
         profile, failure = replace(base, confirmed=((key, sizes),)), None
         try:  # first with nothing sent: a rank that raised between collectives would leave the others in one
             inputs = inputs or shard.inputs(layer, tokens, mesh.device_type)
-            with unplugged(shard.ranks) as silent:
+            with unplugged(shard.ranks, group.rank()) as silent:
                 timer(shard.call(layer, inputs, silent, profile))
         except Exception as error:
             failure = f"rank {mesh.get_rank()} raised {type(error).__name__}: {error}"

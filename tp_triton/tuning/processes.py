@@ -54,5 +54,17 @@ def handling(handler: Any, *signals: signal.Signals) -> Iterator[None]:
             signal.signal(number, old)
 
 
+@contextmanager
+def environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0))

@@ -1,10 +1,10 @@
-"""One rank's part of a transformer layer, as sizes. It runs the real ops, and so finds their GEMMs."""
+"""One rank's part of a transformer layer and a head, as sizes. It runs the real ops, and so finds their GEMMs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from types import ModuleType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,13 +15,14 @@ from tp_triton.kernels.config import SMALL_BATCH
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn.heads import Heads
-from tp_triton.ops import block, column, flow, mlp, row
+from tp_triton.ops import block, column, mlp, row
 from tp_triton.ops.options import Options
 from tp_triton.profiles import Profile
 from tp_triton.sharding import span
 from tp_triton.tuning.timer import Call
 
-_OPS: dict[str, ModuleType] = {"column": column, "row": row, "mlp": mlp, "block": block}
+# "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's.
+_OPS: dict[str, ModuleType] = {"column": column, "qkv": column, "head": column, "row": row, "mlp": mlp, "block": block}
 
 
 class Gemm(NamedTuple):
@@ -51,17 +52,17 @@ class Gemm(NamedTuple):
 
 
 class _Silent(collectives.Link):
-    def __init__(self, ranks: int) -> None:
-        self.group, self.rank, self.ranks = None, 0, ranks
+    def __init__(self, ranks: int, rank: int) -> None:
+        self.group, self.rank, self.ranks = None, rank, ranks
 
     def send(self, kind: collectives.Kind, out: Tensor, source: Tensor) -> None:
         return None
 
 
 @contextmanager
-def unplugged(ranks: int) -> Iterator[str]:
+def unplugged(ranks: int, rank: int) -> Iterator[str]:
     """The name of a group of `ranks` whose collectives send nothing."""
-    with collectives.substitute("unplugged", _Silent(ranks)):
+    with collectives.substitute("unplugged", _Silent(ranks, rank)):
         yield "unplugged" if ranks > 1 else ""
 
 
@@ -78,15 +79,25 @@ class Shard(NamedTuple):
         q, kv = (heads.q_stop - heads.q_start) * sizes.head_dim, (heads.kv_stop - heads.kv_start) * sizes.head_dim
         return q, kv, len(span(sizes.intermediate, self.ranks, rank))
 
+    def projections(self, layer: str, rank: int = 0) -> tuple[int, ...]:
+        """The widths of a rank's results in one of the column op's layers."""
+        q, kv, _ = self.widths(rank)
+        head = len(span(self.sizes.vocab, self.ranks, rank))
+        return {"column": (q, kv, kv), "qkv": (q + 2 * kv,), "head": (head,)}[layer]
+
     def work(self, layer: str) -> Work:
-        q, kv, stripe = self.widths()
-        widths = {"column": (q + 2 * kv,), "row": (q,), "mlp": (stripe,), "block": (q, stripe)}[layer]
+        q, _, stripe = self.widths()
+        if _OPS[layer] is column:
+            layer, widths = "column", [sum(self.projections(layer))]
+        else:
+            widths = {"row": [q], "mlp": [stripe], "block": [q, stripe]}[layer]
         gated, itemsize = self.sizes.gated and layer in ("mlp", "block"), self.dtype.itemsize
-        return Work(layer, self.sizes.hidden, widths, self.ranks, gated, self.sequence_parallel, itemsize, itemsize)
+        sizes = self.sizes.hidden, tuple(widths), self.ranks
+        return Work(layer, *sizes, gated, self.sequence_parallel, itemsize, itemsize)
 
     def inputs(self, layer: str, tokens: int, device: torch.device | str, rank: int = 0) -> list[Any]:
         """Random inputs for one of the ops. `tokens` counts those of all ranks."""
-        hidden, (q, kv, stripe) = self.sizes.hidden, self.widths(rank)
+        hidden, (q, _, stripe) = self.sizes.hidden, self.widths(rank)
 
         def new(*shape: int, std: float = 1.0) -> Tensor:
             return torch.empty(shape, dtype=self.dtype, device=device).normal_(std=std)
@@ -97,8 +108,8 @@ class Shard(NamedTuple):
         if layer == "row":
             return [new(tokens, q), *linear(hidden, q)]
         x = new(tokens // self.ranks if self.sequence_parallel else tokens, hidden)
-        if layer == "column":
-            return [x, *linear(q, hidden), *linear(kv, hidden), *linear(kv, hidden)]
+        if _OPS[layer] is column:
+            return [x, *(tensor for width in self.projections(layer, rank) for tensor in linear(width, hidden))]
         up = linear(stripe, hidden) if self.sizes.gated else [None, None]
         weights = [*linear(stripe, hidden), *up, *linear(hidden, stripe)]
         if layer == "mlp":
@@ -112,7 +123,8 @@ class Shard(NamedTuple):
             group, self.ranks, profile.encode(), None, self.sequence_parallel, None, self.work(layer).widths,
             self.sizes.activation if layer in ("mlp", "block") else None, 1e-5, self.sizes.norm == "layer",
         )  # fmt: skip
-        op, results = _OPS[layer], 3 if layer == "column" else 1
+        op = _OPS[layer]
+        results = len(self.projections(layer)) if op is column else 1
 
         def run() -> None:
             outputs = op.allocate(inputs, options, train)
@@ -124,15 +136,13 @@ class Shard(NamedTuple):
         return run
 
     def gemms(self, tokens: int, profile: Profile) -> list[Gemm]:
-        """Every GEMM of the layer on any rank, on meta tensors: for inference and, past small batches, training."""
-        found: list[Gemm] = []
-        with (
-            mock.patch.object(flow, "matmul", lambda *arguments: found.append(Gemm(*arguments))),
-            mock.patch.object(backend, "TRITON", backend.TWIN),  # for the norms
-            unplugged(self.ranks) as group,
-        ):
-            for rank in {self.widths(rank): rank for rank in range(self.ranks)}.values():
-                for layer in _OPS:
-                    for train in {False, tokens > SMALL_BATCH}:
-                        self.call(layer, self.inputs(layer, tokens, "meta", rank), group, profile, train)()
-        return [gemm for gemm in found if gemm.a.numel() and gemm.out.numel()]
+        """Every GEMM of the layers on any rank, on meta tensors: for inference and, past small batches, training."""
+        absent = {"qkv": not self.sizes.fused_qkv, "head": not self.sizes.vocab}
+        layers = [layer for layer in _OPS if not absent.get(layer)]
+        # Ranks differ in their widths, and in that the first one's GEMMs add the residual.
+        kinds = {(not rank, self.widths(rank), self.projections("head", rank)): rank for rank in range(self.ranks)}
+        with backend.dry_run() as calls:
+            for rank, layer, train in product(kinds.values(), layers, {False, tokens > SMALL_BATCH}):
+                with unplugged(self.ranks, rank) as group:
+                    self.call(layer, self.inputs(layer, tokens, "meta", rank), group, profile, train)()
+        return [gemm for gemm in map(Gemm._make, calls) if gemm.a.numel()]

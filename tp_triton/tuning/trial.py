@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from tp_triton import reference, twin
-from tp_triton.kernels.config import Config, Problem
+from tp_triton.kernels.config import Config, Problem, cdiv
 from tp_triton.kernels.launch import describe, launch_gemm
 from tp_triton.tuning.shard import Gemm
 
 WRONG = "wrong result: "
+_PIECE = 2**24  # elements that are compared at a time, since in float64 a vocabulary head's would fill the card
 
 
 class Trial(NamedTuple):
@@ -42,8 +43,9 @@ def with_random_data(gemm: Gemm, device: torch.device) -> Gemm:
 
 
 def bytes_needed(gemm: Gemm) -> int:
-    """To judge it: each tensor, its wider copy, PyTorch's results, and the float64 temporaries of the comparison."""
-    return 4 * sum(tensor.nbytes for tensor in gemm.tensors().values()) + 32 * gemm.out.numel()
+    """To judge it: each tensor, its wider copy, PyTorch's results, and the temporaries of epilogue and comparison."""
+    temporaries = 8 * gemm.out.nbytes * (gemm.epilogue.name != "none") + 32 * min(gemm.out.numel(), _PIECE)
+    return 4 * sum(tensor.nbytes for tensor in gemm.tensors().values()) + temporaries
 
 
 class Judge:
@@ -63,6 +65,11 @@ class Judge:
         return results
 
     def fault(self, trial: Trial) -> str | None:
-        verdicts = reference.judge_all(self._results(trial), self.plain, self.exact, trial.gemm.a.dtype)
-        faults = [f"{name} is off by {v.ours:.2g}, past {v.limit:.2g}" for name, v in verdicts.items() if not v.passed]
+        faults = []
+        for name, ours in self._results(trial).items():
+            count = min(len(ours), cdiv(ours.numel(), _PIECE))
+            pieces = zip(*(tensor.tensor_split(count) for tensor in (ours, self.plain[name], self.exact[name])))
+            verdicts = (reference.judge(mine, plain, exact, trial.gemm.a.dtype) for mine, plain, exact in pieces)
+            if failed := next((verdict for verdict in verdicts if not verdict.passed), None):
+                faults.append(f"{name} is off by {failed.ours:.2g}, past {failed.limit:.2g}")
         return WRONG + "; ".join(faults) if faults else None
