@@ -39,7 +39,7 @@ def write_entries(folder, writer):
 
 
 def test_what_is_stored_reads_back(cache):
-    profile = replace(profiles.preset("pcie", 4), confirmed=(("a key", (128, 256)),))
+    profile = replace(profiles.preset("pcie", 4), source="rack\N{NO-BREAK SPACE}2", confirmed=(("a key", (128, 256)),))
     assert tables.store({"a": TUNED}) and tables.store(links={"b": profile})
     assert tables.read(cache / "table.json") == ({"a": TUNED}, {"b": profile})
 

@@ -6,6 +6,7 @@ A table is JSON: `{"format": "tp-triton-table", "version": 1, "gemms": {key: ent
 import json
 import os
 import time
+import unicodedata
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -132,7 +133,7 @@ def store(gemms: dict[str, Tuned] | None = None, links: dict[str, Profile] | Non
 def _profile(fields: dict[str, Any]) -> Profile:
     profile = Profile.from_json(fields)
     for name in (profile.source, *dict(profile.confirmed)):  # `explain` prints the source
-        if not (isinstance(name, str) and name.isprintable()):
+        if not isinstance(name, str) or {"Cc", "Cs"}.intersection(map(unicodedata.category, name)):
             raise ValueError(f"{name!r} is not a line of text")
     return profile
 
