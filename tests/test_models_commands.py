@@ -1,15 +1,20 @@
 """A model's sizes, `check --model`, and the two examples, on folders as users have them."""
 
+import io
 import json
+import os
 import re
+import runpy
 import sys
+from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import tp_triton as tp
-from tests.commands import python, torchrun
+from tests.commands import ROOT, python
 from tests.tiny_models import VOCAB, batch, build, transformers, wait
 from tp_triton import agreement, profiles, tables
 from tp_triton.cli.check_model import check_model
@@ -124,19 +129,35 @@ def folder(tmp_path):
     return tmp_path / "tiny"
 
 
-@pytest.mark.slow
-def test_the_examples_fine_tune_resume_and_generate(folder, tmp_path):
+def run_example(name, *arguments):
+    """What the script prints, on ranks that are already running. They outlive it, so their group stays."""
+    with (
+        mock.patch.dict(os.environ, WORLD_SIZE=str(dist.get_world_size())),
+        mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+        mock.patch.object(dist, "destroy_process_group"),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return printed.getvalue()
+
+
+@pytest.mark.twin
+@pytest.mark.ranks(4)
+@pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="NCCL takes one rank a GPU")
+def test_the_examples_fine_tune_resume_and_generate(mesh, folder, tmp_path):
     def losses():
-        printed = torchrun("examples/finetune.py", "--model", folder, "--out", tmp_path, "--steps=4", "--save-every=2")
+        printed = run_example("finetune.py", "--model", folder, "--out", tmp_path, "--steps=4", "--save-every=2")
+        wait(mesh)
         return re.findall(r"step +(\d) +loss (\S+)", printed)
 
-    unbroken = losses()
-    (tmp_path / "steps/4/.metadata").unlink()  # as if it had been stopped while it saved
-    assert len(unbroken) == 4 and losses() == unbroken[2:]
+    first, tuned, unbroken = mesh.get_rank() == 0, tmp_path / "model", losses()
+    if first:
+        (tmp_path / "steps/4/.metadata").unlink()  # as if it had been stopped while it saved
+    wait(mesh)
+    assert losses() == unbroken[2:] and len(unbroken) == 4 * first
 
-    tuned = tmp_path / "model"
-    printed = torchrun("examples/generate.py", "--model", tuned, "--prompt", "Each rank", "--tokens", 6)
+    printed = run_example("generate.py", "--model", tuned, "--prompt", "Each rank", "--tokens", 6)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tuned)
     dense = transformers.AutoModelForCausalLM.from_pretrained(tuned)
     tokens = dense.generate(**tokenizer("Each rank", return_tensors="pt"), max_new_tokens=6)
-    assert printed.endswith(tokenizer.decode(tokens[0]) + "\n")
+    assert printed.endswith(tokenizer.decode(tokens[0]) + "\n") == first

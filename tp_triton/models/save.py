@@ -21,7 +21,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes what the dense model's `save_pretrained` would; for a peft model, its adapters. A collective.
 
     The first rank of the mesh writes, and holds the dense weights in host memory meanwhile. If it fails, every rank
-    raises, and a checkpoint that was in `folder` is still whole. Other files there are left alone.
+    raises, and a checkpoint that was in `folder` is still whole. A kill may leave a folder that does not load, but
+    never a mix of two checkpoints. Other files there are left alone.
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     if not isinstance(model, SavedTogether):
