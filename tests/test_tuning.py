@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 import tp_triton as tp
 from tests.helpers import randn
 from tests.ranks import DEVICE
-from tp_triton import profiles, tables
+from tp_triton import profiles, schedule, tables
 from tp_triton.cli import tune as command
 from tp_triton.cli.main import main
 from tp_triton.kernels.config import Config, Problem, defaults
@@ -38,13 +39,13 @@ def last_is_fastest(attempt):
     return 100.0 if attempt.config is None else 30.0 - 10 * FEW.index(attempt.config)
 
 
-def block_gemms(sizes, tokens, mesh=None, dtype=torch.bfloat16, **options):
+def block_gemms(sizes, tokens, mesh=None, **options):
     """What a real block, and its parts on their own, ask for in inference and in training."""
     block = tp.ParallelBlock(
         sizes.hidden, sizes.heads, sizes.intermediate, num_kv_heads=sizes.kv_heads, gated=sizes.gated, bias=sizes.bias,
-        norm=sizes.norm, mesh=mesh, device=DEVICE, dtype=dtype, **options,
+        norm=sizes.norm, mesh=mesh, device=DEVICE, dtype=torch.bfloat16, **options,
     )  # fmt: skip
-    x = randn(1, tokens, sizes.hidden, dtype=dtype).requires_grad_()
+    x = randn(1, tokens, sizes.hidden, dtype=torch.bfloat16).requires_grad_()
     with tp.explain() as trace:
         for module in (block, block.attn, block.mlp):
             module(x).backward(torch.ones_like(x))
@@ -63,18 +64,22 @@ def test_a_block_then_runs_every_gemm_as_tuned(cache, few, sizes):
 
 
 @pytest.mark.twin
-@pytest.mark.parametrize(
-    ("sequence_parallel", "dtype"), [(False, torch.bfloat16), (True, torch.bfloat16), (False, torch.float32)], ids=str
-)
-def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel, dtype):
-    """In fp32, only the first rank's GEMM adds the residual."""
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel):
     sizes = Sizes(384, 257, 3, 1, 128, 1, 0, "silu", True, False, "rms")  # the two ranks' widths have other keys
-    gemms, profile = block_gemms(
-        sizes, 512 // (1 + sequence_parallel), mesh, dtype, sequence_parallel=sequence_parallel
-    )
-    shard = Shard(sizes, 2, dtype, sequence_parallel)
+    gemms, profile = block_gemms(sizes, 512 // (1 + sequence_parallel), mesh, sequence_parallel=sequence_parallel)
+    shard = Shard(sizes, 2, torch.bfloat16, sequence_parallel)
     found = tuner.problems(shard, [512], CARD, profiles.decode(profile))
     assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} < set(found)
+
+
+def test_the_problems_include_those_of_ranks_that_add_no_residual():
+    """In fp32, the first rank's last GEMM adds it. Only the block runs in chunks of 256 here."""
+    shard = Shard(GPT._replace(intermediate=512), 2, torch.float32)
+    chunks = {"row": (512,), "mlp": (512,), "block": (256, 256)}
+    confirmed = tuple((schedule.key(shard.work(layer), 512), sizes) for layer, sizes in chunks.items())
+    found = tuner.problems(shard, [512], CARD, replace(profiles.preset("pcie", 2), confirmed=confirmed))
+    assert {t.problem.epilogue for t in found.values() if t.problem[:3] == (256, 32, 256)} == {"none", "none+add"}
 
 
 @pytest.mark.parametrize("tokens", [3, 72])
