@@ -134,6 +134,9 @@ class Stage(nn.Module):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.skipif(
+    0 < torch.cuda.device_count() < 4, reason="ranks that share a GPU use gloo, which cannot send its memory"
+)
 def test_pipelining_matches_dense(mesh):
     whole = grid("pp", "tp")
     ours, dense = pair(whole["tp"], "gpt2", tie_word_embeddings=False)

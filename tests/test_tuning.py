@@ -86,7 +86,7 @@ def test_the_problems_include_those_of_ranks_that_add_no_residual():
 def test_every_real_candidate_is_right(cache, tokens):
     shard = Shard(LLAMA._replace(hidden=512), 1, torch.bfloat16)
     skip = [
-        key for key in tuner.problems(shard, [tokens], CARD, tuner.known_profile(CARD, 1)) if "|silu+gated|" not in key
+        key for key in tuner.problems(shard, [tokens], CARD, tables.known_profile(CARD, 1)) if "|silu+gated|" not in key
     ]
     (row,) = tuner.tune(shard, [tokens], DEVICE, lambda _: 1.0, skip=skip)
     assert row["timed"] > 10 and not [why for why in row["rejected"].values() if "OutOfResources" not in why]
@@ -146,6 +146,13 @@ def test_an_interrupted_run_keeps_what_it_finished(cache, few):
     assert len(tables.read(cache / "table.json").gemms) == 2
 
 
+def test_a_lost_cuda_context_ends_the_search(cache, few):
+    timer = mock.Mock(side_effect=torch.AcceleratorError("an illegal memory access"))
+    with pytest.raises(torch.AcceleratorError):
+        tuner.tune(Shard(GPT, 1, torch.bfloat16), [8], DEVICE, timer)
+    assert timer.call_count == 1 and not tables.read(cache / "table.json").gemms
+
+
 @pytest.mark.parametrize("writable", [True, False])
 @pytest.mark.filterwarnings("ignore:the tuning table")
 def test_the_command_with_a_stand_in_gpu(cache, few, monkeypatch, capsys, writable):
@@ -173,7 +180,7 @@ def compile_in_workers():
     from tp_triton.kernels import offline
 
     card, too_large = CARDS["sm90"], Config(128, 128, 256, 8, 4, tma=True)
-    key, attempt = tuner.problems(Shard(GPT, 1, torch.bfloat16), [8], card, tuner.known_profile(card, 1)).popitem()
+    key, attempt = tuner.problems(Shard(GPT, 1, torch.bfloat16), [8], card, tables.known_profile(card, 1)).popitem()
     with mock.patch.object(tuner, "candidates", lambda *_: [FEW[0], too_large]):
         reasons = list(tuner.prepare({key: attempt}, card)[key].values())
     hits = []

@@ -72,6 +72,32 @@ def test_the_slowest_rank_picks_the_schedule(mesh):
 
 
 @pytest.mark.twin
+def test_the_link_is_left_the_sms_that_the_slowest_rank_does_best_with(mesh):
+    times, tried = {4: (90, 10), 8: (10, 80), 16: (60, 60), 24: (50, 40), 32: (55, 55)}, []
+
+    def call(shard, layer, inputs, group, profile):
+        tried.append(profile.link_sms)
+        return lambda: times[profile.link_sms][mesh.get_rank()]
+
+    with mock.patch.object(Shard, "call", call):
+        assert link.measure_link_sms(mesh, SHARD, 2047, PROFILE, lambda call: call()) == PROFILE and not tried
+        for sms, expected in [(132, 24), (64, 16)]:
+            profile = replace(PROFILE, sms=sms, link_sms=1)
+            assert link.measure_link_sms(mesh, SHARD, 2048, profile, lambda call: call()).link_sms == expected
+
+
+def test_a_table_that_another_host_cannot_write_fails_the_command(mesh):
+    with (
+        mock.patch.object(command.socket, "gethostname", lambda: f"host {mesh.get_rank()}"),
+        mock.patch.object(tables, "store", lambda links: mesh.get_rank() == 0),
+        mock.patch.object(tuner, "tune", lambda *_: []),
+        mock.patch.object(link.measure_link, "__defaults__", ((1024, 4096),)),
+    ):
+        report = command.on_ranks(SHARD, [8], mesh, lambda call: 1.0)
+    assert not report["passed"] and "NOT SAVED" in command.render(report)
+
+
+@pytest.mark.twin
 def test_a_trial_that_raises_on_one_rank_is_dropped_by_both(mesh):
     def cost(sizes):
         if len(sizes) == broken and mesh.get_rank() == 1:

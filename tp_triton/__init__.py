@@ -1,5 +1,8 @@
 """Tensor-parallel transformer layers for PyTorch. The names below are the whole public interface."""
 
+# Before torch, which swallows a Ctrl-C that comes while it imports NumPy.
+import numpy as _numpy  # noqa: F401
+
 from tp_triton.checkpoint import full_state_dict
 from tp_triton.models.load import load_pretrained
 from tp_triton.models.parallelize import parallelize

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tp_triton import profiles, tables
+from tp_triton import tables
 from tp_triton.collectives import Link
 from tp_triton.kernels.device import card_of
 
@@ -59,8 +59,7 @@ def agreed_profile(group: dist.ProcessGroup, device_type: str) -> str:
                 stacklevel=2,
             )
         card = card_of(torch.device("cuda")) if device_type == "cuda" else None
-        measured = tables.loaded().link(tables.link_key(card, group.size(), len(hosts))) if card else None
-        mine = measured or profiles.assumed(card, group.size(), len(hosts) > 1)
+        mine = tables.known_profile(card, group.size(), len(hosts))
         _profiles[group] = exchange(group, mine.encode(), "the group's first layer")[0]
     return _profiles[group]
 

@@ -82,5 +82,5 @@ def _joined(tensor: DTensor) -> Tensor:
     """`full_tensor`, whose all-gather gloo cannot do on CUDA tensors. Ranks that share a GPU use gloo."""
     mesh, placement = tensor.device_mesh, tensor.placements[0]
     if mesh.ndim > 1 or mesh.size() == 1 or type(placement) is not Shard:
-        return tensor.detach().full_tensor()
+        return tensor.full_tensor().detach()
     return pairs.gather(tensor.to_local(), mesh.get_group().group_name, placement.dim, tensor.shape[placement.dim])

@@ -25,7 +25,7 @@ def _columns(x: Tensor, layers: list[nn.Linear], ranks: int) -> list[Tensor]:
     return outputs
 
 
-def _rows(x: Tensor, layer: nn.Linear, ranks: int) -> Tensor:
+def by_rows(x: Tensor, layer: nn.Linear, ranks: int) -> Tensor:
     total = reduce(torch.add, [F.linear(*pair) for pair in zip(x.chunk(ranks, -1), layer.weight.chunk(ranks, 1))])
     return total if layer.bias is None else total + layer.bias.to(total.dtype)
 
@@ -44,7 +44,7 @@ class MLP(nn.Module):
         layers: list[Any] = list(self.children())
         pre, *up = _columns(x, layers[:-1], self.ranks)
         hidden = activate(pre, self.activation)
-        return _rows(hidden * up[0] if up else hidden, layers[-1], self.ranks)
+        return by_rows(hidden * up[0] if up else hidden, layers[-1], self.ranks)
 
 
 class Attention(nn.Module):
@@ -79,7 +79,7 @@ class Attention(nn.Module):
             if self.causal:
                 mask = mask + q.new_full((q.shape[2], q.shape[2]), -torch.inf).triu(1)
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal and mask is None)
-        return _rows(out.transpose(1, 2).flatten(2), self.o_proj, self.ranks)
+        return by_rows(out.transpose(1, 2).flatten(2), self.o_proj, self.ranks)
 
     @staticmethod
     def _rotate(x: Tensor, theta: float) -> Tensor:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import triton
 from filelock import FileLock
 
+from tp_triton import profiles
 from tp_triton.kernels.config import Card, Config, Problem, cdiv
 from tp_triton.profiles import Profile
 
@@ -81,6 +82,12 @@ class Tables:
 def loaded() -> Tables:
     """Read once a process, and again after `store`."""
     return Tables(user_path(), *sorted(SHIPPED.glob("*.json")))
+
+
+def known_profile(card: Card | None, ranks: int, hosts: int = 1) -> Profile:
+    """Measured if a table has it, and otherwise assumed. No card means CPUs, which have no entries."""
+    measured = loaded().link(link_key(card, ranks, hosts)) if card else None
+    return measured or profiles.assumed(card, ranks, hosts > 1)
 
 
 def read(path: Path) -> Table:

@@ -91,7 +91,7 @@ def _round_as_split(dense: nn.Module, ours: nn.Module) -> None:
     """The accuracy rule compares with PyTorch at the same split, where each rank's partial sum is rounded."""
 
     def forward(linear: nn.Linear, ranks: int, x: Tensor) -> Tensor:
-        return reference._rows(x, linear, ranks)
+        return reference.by_rows(x, linear, ranks)
 
     for name, layer in ours.named_modules():
         if isinstance(layer, tp.RowParallelLinear):

@@ -73,16 +73,20 @@ def on_ranks(shard: Shard, tokens: Sequence[int], mesh: DeviceMesh, timer: Timer
         return stored
 
     # Rank 0's, whatever the others' tables hold.
-    known = exchange(group, tuner.known_profile(card, shard.ranks, hosts).encode(), "tuning")[0]
+    known = exchange(group, tables.known_profile(card, shard.ranks, hosts).encode(), "tuning")[0]
     profile = link.measure_link(mesh, profiles.decode(known), eager)
+    profile = link.measure_link_sms(mesh, shard, max(tokens), profile, eager)
     settle(profile)
     profile, schedules = link.confirm_schedules(mesh, shard, tokens, profile, eager)
     stored = settle(profile)  # a winner's chunks may be of a size that is not tuned yet
+    # Only rank 0's report is shown, and it answers for the other hosts' tables and kernels too.
+    everyone = exchange(group, _report(device, gemms, stored), "tuning")
+    verdicts = {name: all(theirs[name] for theirs in everyone) for name in ("passed", "stored")}
     curves = [
         {"bytes": nbytes, "all_reduce_us": us, "reduce_scatter_us": scatter_us}
         for (nbytes, us), (_, scatter_us) in zip(profile.all_reduce, profile.scatter)
     ]
-    return _report(device, gemms, stored) | {"link": curves, "schedules": schedules}
+    return everyone[0] | verdicts | {"link": curves, "link_sms": profile.link_sms, "schedules": schedules}
 
 
 def _report(device: torch.device, gemms: list[dict[str, Any]], stored: bool = True) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def render(report: dict[str, Any]) -> str:
             for p in report["link"]
         ]
         curve = text.table([("message", "all-reduce", "reduce-scatter"), *points], ">>>")
-        parts.append(f"The link, measured, in us\n{curve}")
+        parts.append(f"The link, measured, in us. GEMMs leave it {report['link_sms']} SMs.\n{curve}")
         parts.append(f"What overlap gains forward, measured on the slowest rank\n{text.overlap(report['schedules'])}")
     if wrong:
         parts.append("\n  ".join(["These configurations were left out. That is a bug in tp-triton or Triton:", *wrong]))

@@ -20,6 +20,8 @@ from tp_triton.tuning.timer import Timer
 
 MESSAGE_BYTES = (2**12, 2**16, 2**18, *(2**power for power in range(20, 29)))
 _SCHEDULES = 4  # of the model's best, besides one chunk
+_LINK_SMS = (4, 8, 16, 24, 32)
+_LEAST_TOKENS = 2048  # fewer are bound by launches, and do not show what the link takes from a GEMM
 
 
 def _slowest(mesh: DeviceMesh, us: float) -> float:
@@ -80,6 +82,20 @@ def race(
         "times_us": {str(list(sizes)): us for sizes, us in times.items()},
         "rejected": failures,
     }
+
+
+def measure_link_sms(mesh: DeviceMesh, shard: Shard, tokens: int, profile: Profile, timer: Timer) -> Profile:
+    """`profile`, leaving the link as many SMs as make an MLP in four chunks fastest.
+
+    NCCL does not say how many it takes, and a persistent GEMM that counts on one of them waits for the whole transfer.
+    """
+    times, quarters = {}, (schedule.bucket(tokens) // 4,) * 4
+    for count in _LINK_SMS if tokens >= _LEAST_TOKENS else ():
+        if 4 * count <= profile.sms:
+            row = race(mesh, shard, "mlp", tokens, [quarters], replace(profile, link_sms=count), timer)
+            if us := row["times_us"].get(str(list(quarters))):
+                times[count] = us
+    return replace(profile, link_sms=min(times, key=times.__getitem__, default=profile.link_sms))
 
 
 def confirm_schedules(

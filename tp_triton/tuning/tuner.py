@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from tp_triton import profiles, tables
+from tp_triton import tables
 from tp_triton.kernels.config import Card, Config
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.interpreter import INTERPRETED
@@ -19,11 +19,6 @@ from tp_triton.tuning.trial import Judge, Trial, bytes_needed, with_random_data
 
 _FINALISTS = 3
 _CUBLAS_MARGIN = 1.02  # a smaller lead is within a timing's spread
-
-
-def known_profile(card: Card, ranks: int, hosts: int = 1) -> Profile:
-    """The one that a layer would go by."""
-    return tables.loaded().link(tables.link_key(card, ranks, hosts)) or profiles.assumed(card, ranks, hosts > 1)
 
 
 def problems(shard: Shard, tokens: Sequence[int], card: Card, profile: Profile) -> dict[str, Trial]:
@@ -38,7 +33,7 @@ def check_memory(shard: Shard, tokens: Sequence[int], device: torch.device) -> N
     if device.type != "cuda":
         return
     card, free = card_of(device), torch.cuda.mem_get_info(device)[0]
-    gemm = max(shard.gemms(max(tokens), known_profile(card, shard.ranks)), key=bytes_needed)
+    gemm = max(shard.gemms(max(tokens), tables.known_profile(card, shard.ranks)), key=bytes_needed)
     if bytes_needed(gemm) > free:
         raise ValueError(
             f"checking a {gemm.out.shape[0]} x {gemm.out.shape[1]} x {gemm.a.shape[1]} GEMM takes "
@@ -76,7 +71,7 @@ def tune(
     if (device.type == "cpu") != INTERPRETED:
         raise ValueError("tuning runs on a GPU without TRITON_INTERPRET, and rehearses on the CPU with it")
     card, timer = card_of(device), timer or partial(time_us, device=device)
-    found = problems(shard, tokens, card, profile or known_profile(card, shard.ranks))
+    found = problems(shard, tokens, card, profile or tables.known_profile(card, shard.ranks))
     todo = {key: trial for key, trial in found.items() if key not in skip}
     rejected = prepare(todo, card)
     rows = []
