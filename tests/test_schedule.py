@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tp_triton as tp
@@ -25,6 +25,8 @@ works = st.builds(
     st.integers(2, 8),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([2, 4, 8]),
+    st.sampled_from([2, 4, 8]),
 )
 links = st.sampled_from([profiles.preset(link, 8) for link in profiles.LINKS])
 
@@ -37,6 +39,7 @@ def test_a_schedule_covers_each_token_once(work, tokens, chunks, profile):
 
 
 @given(works, st.integers(1, 40000), links)
+@example(Work("block", 4096, (1024, 3584), 4, gated=True), 513, profiles.preset("infiniband", 8))  # a bucket's bottom
 def test_the_model_never_expects_a_loss(work, tokens, profile):
     fan = work.ranks if work.sequence_parallel else 1
     sizes = [size * fan for size in schedule.plan(work, tokens, None, profile).sizes]

@@ -13,6 +13,7 @@ TILE_ROWS = 128
 _MOST_CHUNKS = 8
 _RATIOS = (1.0, 0.8, 0.6, 0.4, 1.3, 2.0)  # of each chunk to the one before
 _LEAST_GAIN = 1.05  # the model is rough, and one chunk cannot lose
+_MEASURED = "measured fastest by tp-triton tune"
 
 
 class Schedule(NamedTuple):
@@ -30,7 +31,12 @@ def plan(work: Work, tokens: int, chunks: int | None, profile: Profile | None) -
     if tokens * fan <= TILE_ROWS:
         return Schedule(_cut(tokens, ()), "one tile of tokens cannot be cut")
     sizes, reason = _choose(work, bucket(tokens * fan), profile)
-    return Schedule(_cut(tokens, (end // fan for end in accumulate(sizes[:-1]))), reason)
+    sizes = _cut(tokens, (end // fan for end in accumulate(sizes[:-1])))
+    # The cut was chosen for the top of the bucket. Further down, its last chunk may be too small to pay.
+    modelled = len(sizes) > 1 and reason != _MEASURED
+    if modelled and total_us(work, [size * fan for size in sizes], profile) > total_us(work, [tokens * fan], profile):
+        return Schedule((tokens,), f"modelled, the best cut for {bucket(tokens * fan)} tokens loses; {profile.source}")
+    return Schedule(sizes, reason)
 
 
 def bucket(tokens: int) -> int:
@@ -63,7 +69,7 @@ def candidates(work: Work, tokens: int, profile: Profile) -> list[tuple[float, t
 @lru_cache(maxsize=4096)
 def _choose(work: Work, tokens: int, profile: Profile) -> Schedule:
     if measured := dict(profile.confirmed).get(key(work, tokens)):
-        return Schedule(measured, "measured fastest by tp-triton tune")
+        return Schedule(measured, _MEASURED)
     whole_us = total_us(work, (tokens,), profile)
     best_us, sizes = candidates(work, tokens, profile)[0]
     if whole_us < _LEAST_GAIN * best_us:
