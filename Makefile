@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PIP_ARGS ?= --quiet
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
 OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels compile cuda_stand_ins storage)
@@ -27,10 +28,10 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable ".[dev]"
+	.venv/bin/pip install $(PIP_ARGS) --editable ".[dev]"
 	touch $@
 
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --editable ".[test]" "torch==2.11.*" "transformers==5.17.*"
+	.venv-oldest/bin/pip install $(PIP_ARGS) --editable ".[test]" "torch==2.11.*" "transformers==5.17.*"
 	touch $@

@@ -5,6 +5,7 @@ Without a GPU the kernels run under Triton's interpreter. A test marked `twin` u
 
 import os
 import tempfile
+from contextlib import suppress
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads would spin against the other ranks'
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the host's name may not resolve
@@ -17,6 +18,8 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
 os.environ["TP_TRITON_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name  # never the user's tables
 torch.set_num_threads(1)
+with suppress(OSError):  # only for speed: gloo's threads would preempt each other, and spin. Children inherit it.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 from tests import ranks  # noqa: E402
 from tp_triton import tables  # noqa: E402

@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import os
 import signal
+import socket
 import tempfile
 import time
 import traceback
@@ -38,7 +39,7 @@ def _all_gather(x, size, group):
     return link.run("all_gather", x.new_empty((size * x.shape[0], *x.shape[1:])), x.contiguous())
 
 
-def _serve(rank, folder, pipe, examples):
+def _serve(rank, port, folder, pipe, examples):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stack{rank}", os.O_WRONLY | os.O_CREAT), all_threads=False)
     settings.register_profile("rank", max_examples=examples, **SEEDED)
@@ -51,7 +52,7 @@ def _serve(rank, folder, pipe, examples):
         torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", _all_gather)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if gpus >= WORLD else "gloo",
-        init_method=f"file://{folder}/store",
+        store=dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=2 * _PATIENCE)),
         rank=rank,
         world_size=WORLD,
         timeout=timedelta(seconds=2 * _PATIENCE),
@@ -83,10 +84,15 @@ class Pool:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tp_triton", "torch._dynamo", "pytest"])
         self.folder = tempfile.TemporaryDirectory()
+        listener = socket.create_server(("127.0.0.1", 0))  # a file store would poll, at 10 ms a wait
+        port = listener.getsockname()[1]
+        self.store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
             self.workers.append(
-                context.Process(target=_serve, args=(rank, self.folder.name, theirs, settings().max_examples))
+                context.Process(target=_serve, args=(rank, port, self.folder.name, theirs, settings().max_examples))
             )
             self.workers[-1].start()
             self.pipes.append(ours)

@@ -55,6 +55,7 @@ def test_the_trace_names_its_chunks(tmp_path):
 @pytest.mark.skipif(DEVICE == "cuda", reason="host time is measured on CPUs")
 def test_host_time_measures_both_calls(mesh):
     rows = host_time.measure(1, mesh)
+    host_time._schedule_threads("batch")  # as the other tests had it
     timed = [(row["policy"], row["case"]) for row in rows if row["ours_us"] > 0 < row["peers_us"]["dtensor"]]
     assert timed == list(itertools.product(host_time.POLICIES, host_time.TARGETS))
 

@@ -110,13 +110,20 @@ def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_pa
 
 
 @pytest.mark.hub
+@pytest.mark.twin
+def test_the_check_passes_on_distilgpt2(mesh):
+    """Through the interpreter this takes minutes, so there the command is given a tiny model."""
+    check = check_model("distilbert/distilgpt2", mesh, torch.float32)
+    assert check["passed"] and check["text"] == check["dense_text"]
+    assert max(check["weights"]["ranks"]) < 0.6 * check["weights"]["dense"]
+
+
 @pytest.mark.slow
-def test_the_command_passes_on_distilgpt2():
-    report = json.loads(python("-m", "tp_triton", "check", "--tp", 2, "--model", "distilbert/distilgpt2", "--json"))
+def test_the_command_passes_through_the_kernels(folder):
+    report = json.loads(python("-m", "tp_triton", "check", "--tp", 2, "--model", folder, "--json"))
     (check,) = report["checks"].values()
     assert report["passed"] and report["backend"].startswith("triton")
     assert check["text"] == check["dense_text"]
-    assert max(check["weights"]["ranks"]) < 0.6 * check["weights"]["dense"]
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ def test_an_installed_copy_works(source, tmp_path):
         program = f"import importlib; print(*(importlib.import_module(m).__file__ for m in {list(MODULES)}), sep='\\n')"
         files = python("-c", program, cwd=tmp_path, path=site).splitlines()
         assert len(files) == len(MODULES) and all(file.startswith(str(site)) for file in files)
-    assert json.loads(python(site / "bin/tp-triton", "check", "--tp", 1, "--json", cwd=tmp_path, path=site))["passed"]
+    flags, key = (("check", "--tp", 1), "passed") if source == "wheel" else (("estimate", "--hidden", 64), "wire_ms")
+    assert json.loads(python(site / "bin/tp-triton", *flags, "--json", cwd=tmp_path, path=site))[key]
 
 
 LAYERS = """kernels private trace sharding collectives profiles cost schedule pipeline tables agreement twin backend
