@@ -2,7 +2,7 @@ PYTHON ?= python3
 PIP_ARGS ?= --quiet
 PYTEST_ARGS ?= -n 2 --dist loadfile
 
-OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels compile cuda_stand_ins storage)
+OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels compile cuda_stand_ins storage storage_save storage_load)
 
 .PHONY: demo test test-oldest coverage lint
 

@@ -108,3 +108,14 @@ def first_ranks(count):
 
 def wait(mesh):
     dist.barrier(mesh.get_group())
+
+
+def on_meta(mesh, family, task=None, **changes):
+    with torch.device("meta"):
+        return tp.parallelize(build(family, task, **changes), mesh)
+
+
+def save_dense(model, folder, mesh, **options):
+    if mesh.get_local_rank() == 0:
+        model.save_pretrained(folder, **options)
+    wait(mesh)
