@@ -16,9 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from bench import layers, peers, race, results
 from bench.results import Row
 from bench.shapes import Shape
-from tp_triton import backend
 from tp_triton.cli import ranks
-from tp_triton.collectives import link_named
+from tp_triton.comm.link import link_named
+from tp_triton.compute import backend
 from tp_triton.tuning.processes import cores
 
 SHAPE, TOKENS = Shape("tiny", 64, 256, 2, "gelu"), 8
@@ -33,7 +33,7 @@ def _schedule_threads(policy: str) -> None:
         os.sched_setscheduler(int(thread), POLICIES[policy], os.sched_param(0))
 
 
-@mock.patch.object(backend, "ON_CPU", backend.TWIN)  # the interpreter's time would drown the host's
+@mock.patch.object(backend, "ON_CPU", backend.FALLBACK)  # the interpreter's time would drown the host's
 def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
     torch.set_num_threads(1)
     ours = layers.our_layer("mlp", SHAPE, mesh=mesh)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from bench.shapes import HEADLINE, LLAMA_70B, Shape
-from tp_triton import profiles
-from tp_triton.backend import TRITON
+from tp_triton.compute.backend import TRITON
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.models.sizes import Sizes
+from tp_triton.schedule import profiles
 from tp_triton.tuning.shard import Shard
 
 

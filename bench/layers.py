@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from bench.shapes import Shape
-from tp_triton import reference
+from tp_triton.compute.fallback import activate
+from tp_triton.nn import reference
 from tp_triton.sharding import local
-from tp_triton.twin import activate
 
 ROW_LAYERS = ("fc2", "down_proj", "o_proj")
 

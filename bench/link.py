@@ -15,10 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.language.extra.cuda import globaltimer
 
-from tp_triton.collectives import Kind, Link
+from tp_triton.comm.link import Kind, Link
 from tp_triton.kernels.device import launching_on
 from tp_triton.kernels.interpreter import INTERPRETED
-from tp_triton.profiles import Profile
+from tp_triton.schedule.profiles import Profile
 
 WARPS = 32
 _HAS_CLOCK = tl.constexpr(not INTERPRETED)

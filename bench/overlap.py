@@ -23,7 +23,7 @@ from bench.race import DTYPE, Contender, Rig, check
 from bench.results import Row
 from bench.shapes import FULL, Shape
 from tp_triton.cli import ranks
-from tp_triton.collectives import link_named
+from tp_triton.comm.link import link_named
 
 
 def _entered(overlap: Overlap, name: str, build: Callable[[], Any], sliced: bool) -> Contender | str:
@@ -42,9 +42,9 @@ def _entered(overlap: Overlap, name: str, build: Callable[[], Any], sliced: bool
 
 
 def _sequence_parallel(ours: Any) -> Any:
-    twin = copy.deepcopy(ours)
-    twin.chunks, twin.sequence_parallel = None, True
-    return twin
+    sliced = copy.deepcopy(ours)
+    sliced.chunks, sliced.sequence_parallel = None, True
+    return sliced
 
 
 def measure(layer: str, shape: Shape, tokens: int, mesh: DeviceMesh, rig: Rig) -> Row:

@@ -13,8 +13,8 @@ from bench import layers
 from bench.race import DTYPE, Contender, Rig, check, timings
 from bench.results import Row
 from bench.shapes import Shape
-from tp_triton import collectives
-from tp_triton.collectives import Kind, Link
+from tp_triton.comm import link as collectives
+from tp_triton.comm.link import Kind, Link
 
 
 class Silence(Link):

@@ -12,8 +12,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import tp_triton as tp
 from bench.layers import ROW_LAYERS, plain_layer
 from bench.shapes import Shape
+from tp_triton.compute.fallback import activate
 from tp_triton.sharding import local
-from tp_triton.twin import activate
 
 
 def _linears(module: nn.Module) -> dict[str, nn.Linear]:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bench.results import Row
 from bench.shapes import FULL, TINY, Sizes
-from tp_triton import reference
 from tp_triton.kernels.interpreter import INTERPRETED
+from tp_triton.nn import reference
 from tp_triton.tuning.timer import samples_us
 
 Contender = Callable[[], Sequence[Tensor]]

@@ -12,8 +12,8 @@ import tp_triton as tp
 from bench import layers
 from bench.race import DTYPE, WrongResult
 from bench.shapes import Shape
-from tp_triton import reference
 from tp_triton.cli import ranks
+from tp_triton.nn import reference
 
 _PLAIN, _GATED = Shape("plain", 200, 664, 1, "gelu"), Shape("gated", 200, 664, 1, "silu", gated=True)
 # The layer, its shape, its tokens, and whether it is sequence parallel.

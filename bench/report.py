@@ -9,7 +9,8 @@ from typing import Any
 from bench import host_time, plots, results, summary
 from bench.results import Row
 from bench.shapes import FULL
-from tp_triton import cost, profiles, schedule
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule import cost, profiles
 
 _FOLDERS = {"machine-code": "compiler", "host-time": "host"}  # the top of bench/results is for GPUs alone
 _TITLES = {"overlap-emulated": "overlap, with an emulated link", "overlap": "overlap, on real ranks"}

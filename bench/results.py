@@ -16,8 +16,8 @@ Row = dict[str, Any]
 
 # What each kind of figure depends on.
 KERNELS = ("kernels/*.py",)
-PIPELINE = (*KERNELS, "tp_triton/ops/*.py", *(f"tp_triton/{n}.py" for n in ("matmul", "pipeline", "schedule", "cost")))
-MODULES = (*PIPELINE, "tp_triton/nn/*.py", *(f"tp_triton/{n}.py" for n in ("private", "sharding", "twin")))
+PIPELINE = (*KERNELS, *(f"tp_triton/{package}/*.py" for package in ("schedule", "comm", "compute", "ops")))
+MODULES = (*PIPELINE, "tp_triton/nn/*.py", "tp_triton/private.py", "tp_triton/sharding.py")
 
 
 def source_hash(patterns: Sequence[str]) -> str:

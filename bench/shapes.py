@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tp_triton.cost import Work
+from tp_triton.schedule.cost import Work
 
 
 class Shape(NamedTuple):

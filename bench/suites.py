@@ -17,12 +17,12 @@ from bench.overlap_row import Overlap
 from bench.race import DTYPE, Contender, Rig, WrongResult, check, timings
 from bench.results import Row
 from bench.shapes import Shape, Sizes
-from tp_triton import profiles, tables
+from tp_triton.compute.matmul import PLAIN
 from tp_triton.kernels.config import defaults
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.launch import describe, launch_gemm
-from tp_triton.matmul import PLAIN
 from tp_triton.nn.base import ParallelModule
+from tp_triton.schedule import profiles, tables
 
 
 class Case(NamedTuple):

@@ -1,6 +1,6 @@
 """A test that takes `mesh` runs on each rank of a real process group: two ranks, unless marked `ranks(1, 3)`.
 
-Without a GPU the kernels run under Triton's interpreter. A test marked `twin` uses their PyTorch twins instead.
+Without a GPU the kernels run under Triton's interpreter. A test marked `fallback` uses their PyTorch fallbacks instead.
 """
 
 import os
@@ -22,7 +22,7 @@ with suppress(OSError):  # only for speed: gloo's threads would preempt each oth
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 from tests import ranks  # noqa: E402
-from tp_triton import tables  # noqa: E402
+from tp_triton.schedule import tables  # noqa: E402
 
 
 def pytest_generate_tests(metafunc):
@@ -39,11 +39,11 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    twin = pyfuncitem.get_closest_marker("twin") is not None
+    fallback = pyfuncitem.get_closest_marker("fallback") is not None
     if "mesh" in arguments:
-        ranks.pool.run(pyfuncitem.module.__name__, pyfuncitem.originalname, arguments, twin)
+        ranks.pool.run(pyfuncitem.module.__name__, pyfuncitem.originalname, arguments, fallback)
     else:
-        with ranks.kernels(twin):
+        with ranks.kernels(fallback):
             pyfuncitem.obj(**arguments)
     return True
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import tp_triton as tp
 from tests.ranks import DEVICE
-from tp_triton import reference
+from tp_triton.nn import reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tp_triton.pipeline import Streams
+from tp_triton.comm.pipeline import Streams
 
 NEVER_RECORDED = object()  # CUDA lets a stream wait for such an event, and nothing happens
 

@@ -21,8 +21,9 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton import agreement, backend
-from tp_triton.collectives import Link, link_named
+from tp_triton.comm import agreement
+from tp_triton.comm.link import Link, link_named
+from tp_triton.compute import backend
 
 WORLD = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,8 +31,8 @@ SEEDED = dict(derandomize=True, deadline=None, database=None, suppress_health_ch
 _PATIENCE = 240  # seconds
 
 
-def kernels(twin):
-    return mock.patch.object(backend, "ON_CPU", backend.TWIN) if twin else nullcontext()
+def kernels(fallback):
+    return mock.patch.object(backend, "ON_CPU", backend.FALLBACK) if fallback else nullcontext()
 
 
 def _all_gather(x, size, group):
@@ -61,13 +62,13 @@ def _serve(rank, port, folder, pipe, examples):
     meshes = {n: DeviceMesh.from_group(g, DEVICE, mesh_dim_names=("tp",)) for n, g in groups.items() if rank < n}
     while True:
         try:
-            module, name, arguments, twin = pipe.recv()
+            module, name, arguments, fallback = pipe.recv()
         except EOFError:
             return
         try:
             torch.manual_seed(0)
             agreed = {group: agreement._profiles[group] for group in groups.values() if group in agreement._profiles}
-            with kernels(twin):
+            with kernels(fallback):
                 getattr(importlib.import_module(module), name)(**arguments | {"mesh": meshes[arguments["mesh"]]})
             # Workers that sat this test out still remember, so a later test on more ranks would hang.
             assert agreed.items() <= dict(agreement._profiles).items(), "the test undid a group's agreement"
@@ -112,12 +113,12 @@ class Pool:
         time.sleep(1)
         return f"rank {rank} hangs. " + Path(self.folder.name, f"stack{rank}").read_text()
 
-    def run(self, module, name, arguments, twin):
+    def run(self, module, name, arguments, fallback):
         if not self.workers:
             self.start()
         busy = self.pipes[: arguments["mesh"]]
         for pipe in busy:
-            pipe.send((module, name, arguments, twin))
+            pipe.send((module, name, arguments, fallback))
         try:
             while busy:
                 ready = wait(busy, max(_PATIENCE, 2 * settings().max_examples))

@@ -3,12 +3,13 @@
 import torch
 
 from tests.helpers import integers
-from tp_triton import collectives, profiles
+from tp_triton.comm import link as collectives
 from tp_triton.ops.block import block
 from tp_triton.ops.column import column
 from tp_triton.ops.mlp import Weights, mlp
 from tp_triton.ops.options import Options
 from tp_triton.ops.row import row
+from tp_triton.schedule import profiles
 
 LAYERS = ["column", "row", "mlp", "block"]
 PROFILE = profiles.preset("nvlink", 2).encode()

@@ -17,10 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal, assert_exactly_dense, block_pair, integers, mlp_pair, randn
 from tests.test_mlp import integer_pair
-from tp_triton import reference
+from tp_triton.nn import reference
 from tp_triton.sharding import local
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 def test_outputs_can_be_changed_in_place(mesh):
@@ -72,10 +72,10 @@ def test_a_local_parts_gradients_are_placed_as_its_parameter_is(mesh, placement)
 
 def test_copies_casts_and_modes(mesh):
     ours, dense = integer_pair(mesh, 10, chunks=2)
-    twin = copy.deepcopy(ours)
-    twin.load_state_dict(ours.state_dict())
+    second = copy.deepcopy(ours)
+    second.load_state_dict(ours.state_dict())
     ours.half()
-    assert_exactly_dense(twin, dense, x := integers(4, 8))
+    assert_exactly_dense(second, dense, x := integers(4, 8))
     with torch.inference_mode():
         assert_equal(ours(x.half()), dense(x).half())
     assert "in_features=8, out_features=10" in repr(ours) and "ranks=2, chunks=2" in repr(ours)

@@ -60,7 +60,7 @@ def test_host_time_measures_both_calls(mesh):
     assert timed == list(itertools.product(host_time.POLICIES, host_time.TARGETS))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.skipif(DEVICE == "cuda", reason="PyTorch's own fallbacks stand in for ops that need NVLink")
 def test_async_tp_enters_where_its_ops_run(mesh):
     from torch.distributed import _symmetric_memory as symmetric
@@ -73,7 +73,7 @@ def test_async_tp_enters_where_its_ops_run(mesh):
             assert "async-tp" in row["peers_us"], row["absent"]
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_a_wrong_peer_is_left_out_on_every_rank(mesh):
     def wrong_on_one_rank(layer, shape, heads, ours):
         return lambda x: ours(x) + mesh.get_local_rank()
@@ -83,12 +83,12 @@ def test_a_wrong_peer_is_left_out_on_every_rank(mesh):
     assert "dtensor" not in row["peers_us"] and row["absent"]["dtensor"].startswith("WrongResult")
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.skipif(DEVICE == "cuda", reason="the pass has a phase for them")
 def test_the_ragged_cases_hold_and_can_fail(mesh):
     for layer, shape, tokens, sequence_parallel in ragged.CASES:
         ragged.check_case(layer, shape, min(tokens, 134), sequence_parallel, mesh)
-    with mock.patch("tp_triton.collectives.Link.send", return_value=None), pytest.raises(WrongResult):
+    with mock.patch("tp_triton.comm.link.Link.send", return_value=None), pytest.raises(WrongResult):
         ragged.check_cases(1, mesh)
 
 

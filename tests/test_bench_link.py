@@ -5,7 +5,7 @@ import torch
 
 from bench.link import EmulatedLink
 from tests.helpers import assert_equal, integers
-from tp_triton import profiles
+from tp_triton.schedule import profiles
 from tp_triton.tuning.timer import time_us
 
 NVLINK = profiles.preset("nvlink", 8)

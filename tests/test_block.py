@@ -17,7 +17,7 @@ from tests.helpers import (
     randn,
     saved_bytes,
 )
-from tp_triton import reference
+from tp_triton.nn import reference
 
 
 def attention_pair(mesh, hidden, heads, sequence_parallel=False, **shape):
@@ -27,7 +27,7 @@ def attention_pair(mesh, hidden, heads, sequence_parallel=False, **shape):
     return ours, dense
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_any_head_count_on_any_rank_count(mesh, sequence_parallel):
@@ -41,7 +41,7 @@ def test_a_rank_with_no_heads_through_the_kernels(mesh):
     assert_as_dense(*block_pair(mesh, heads=2, inner=5, num_kv_heads=1, chunks=2), randn(2, 6, 16))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(1, 4)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
@@ -88,7 +88,7 @@ def test_block_under_autocast_keeps_an_fp32_residual(mesh, sequence_parallel, re
     assert assert_as_dense(ours, dense, randn(2, 12, 32), autocast=torch.bfloat16)["output"].dtype == torch.float32
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("part", ["norm2", "attn", "attn.k_proj", "attn.o_proj", "mlp", "mlp.fc2"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_a_hook_on_any_part_is_called(mesh, part, sequence_parallel):
@@ -116,7 +116,7 @@ def test_two_all_reduces_each_way_and_what_they_hide_behind(mesh):
         assert sum(collective.nbytes for collective in trace.collectives) == 2 * x.nbytes
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(2, 4)
 def test_sequence_parallelism_saves_a_share_for_backward(mesh):
     whole, _ = block_pair(None, 32, inner=128)
@@ -126,7 +126,7 @@ def test_sequence_parallelism_saves_a_share_for_backward(mesh):
     assert saved_bytes(ours, lambda: ours(mine)) <= 1.02 * saved_bytes(whole, lambda: whole(x)) / mesh.size()
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_sequence_parallel_training_with_accumulation(mesh):
     ours, dense = block_pair(mesh, sequence_parallel=True, chunks=2)
     batches = randn(3, 2, 2, 6, 16)
@@ -143,7 +143,7 @@ def test_sequence_parallel_training_with_accumulation(mesh):
             assert_same_on_all_ranks(parameter.to_local(), mesh)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_checkpointing_replays_dropout_on_ranks_seeded_apart(mesh, reentrant, sequence_parallel):

@@ -68,14 +68,14 @@ def test_check_as_a_user_runs_it(monkeypatch):
         assert sum(event["nbytes"] for event in forward) == sum(event["nbytes"] for event in backward)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(1, 3)
 def test_check_passes_on_uneven_shards(mesh):
     report = check.on_ranks(None, "float32", mesh)
     assert report["passed"] and check.render(report).endswith("PASSED"), check.render(report)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("factor", [1.1, torch.nan])
 def test_check_fails_on_one_ranks_wrong_gradient(mesh, factor):
     """The fault is in rank 1's copy of a replicated bias, which rank 0 never sees."""
@@ -98,7 +98,7 @@ def test_check_fails_on_one_ranks_wrong_gradient(mesh, factor):
     assert json.loads(as_json, parse_constant=pytest.fail)["passed"] is False
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_check_reports_the_chosen_schedule_even_where_it_loses(mesh):
     shard = Shard(Sizes(16, 32, 2, 2, 8, 1, 0, "gelu", False, True, "layer"), 2, torch.float32)
 
@@ -115,7 +115,7 @@ def test_check_reports_the_chosen_schedule_even_where_it_loses(mesh):
     assert check.render(report | {"overlap": rows}).count("0.50x") == 2
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize(("backend", "shared"), [("cuda:nccl", False), ("cuda:nccl", True), ("gloo", False)])
 def test_overlap_is_timed_only_over_a_real_link(mesh, backend, shared):

@@ -6,10 +6,10 @@ import torch
 import tp_triton as tp
 from tests.helpers import randn, saved_bytes
 from tests.ranks import DEVICE
-from tp_triton import profiles
 from tp_triton.cli import estimate
 from tp_triton.cli.main import main
 from tp_triton.models.sizes import Sizes
+from tp_triton.schedule import profiles
 from tp_triton.sharding import local
 from tp_triton.tuning.shard import Shard
 
@@ -48,7 +48,7 @@ def block_of(mesh, sizes, dtype):
     )  # fmt: skip
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_formula_is_what_the_block_sends(mesh, dtype):
@@ -60,7 +60,7 @@ def test_the_formula_is_what_the_block_sends(mesh, dtype):
     assert estimate.bytes_per_layer(Shard(sizes, mesh.size(), dtype), 18) == pytest.approx(sent, abs=0.5)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize(("heads", "kv_heads", "gated"), [(4, 4, False), (4, 2, True), (4, 1, True)])
 def test_the_memory_is_what_the_block_holds(mesh, heads, kv_heads, gated):
     sizes = Sizes(256, 640, heads, kv_heads, 64, 1, 0, "silu", gated, not gated, "rms" if gated else "layer")

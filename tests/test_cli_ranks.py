@@ -17,8 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tp_triton.backend import backend_for
 from tp_triton.cli import ranks
+from tp_triton.compute.backend import backend_for
 
 pytestmark = pytest.mark.slow
 TORCHRUN = [

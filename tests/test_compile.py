@@ -19,7 +19,7 @@ from tests.helpers import (
     randn,
 )
 from tests.test_mlp import integer_pair
-from tp_triton import reference
+from tp_triton.nn import reference
 from tp_triton.ops.options import Options
 
 
@@ -56,7 +56,7 @@ def test_the_inside_of_an_op_is_never_compiled():
     assert not graphs
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(4)
 def test_a_changing_token_count_with_an_empty_shard(mesh):
     ours, dense = integer_pair(mesh, 5, gated=True)
@@ -68,7 +68,7 @@ def test_a_changing_token_count_with_an_empty_shard(mesh):
         assert_equal(function(x := integers(7, 8)), dense(x))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_block(mesh, sequence_parallel):
     shape = dict(heads=9, num_kv_heads=3, rope_theta=1e4, gated=sequence_parallel)
@@ -94,7 +94,7 @@ class Model(nn.Module):
         return tp.vocab_parallel_cross_entropy(self.head(x), ids, self.mesh)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_a_whole_model_with_dropout_gives_eager_results(mesh):
     model, ids = Model(mesh), torch.randint(11, (2, 6)).to(DEVICE)
     found = []
@@ -107,7 +107,7 @@ def test_a_whole_model_with_dropout_gives_eager_results(mesh):
     assert_same_on_all_ranks(found[1]["output"], mesh)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_opcheck_on_every_op(mesh):
     calls = {}
 

@@ -14,13 +14,16 @@ from triton.runtime.errors import OutOfResources
 import tp_triton as tp
 from tests.helpers import assert_equal, integers, mlp_pair
 from tests.scenarios import FormulaLink, Scenario, at_once
-from tp_triton import agreement, collectives, matmul, pipeline, tables
-from tp_triton.backend import TWIN, backend_for
+from tp_triton.comm import agreement, pipeline
+from tp_triton.comm import link as collectives
+from tp_triton.compute import matmul
+from tp_triton.compute.backend import FALLBACK, backend_for
 from tp_triton.kernels import device
 from tp_triton.kernels.config import Card, Config
 from tp_triton.kernels.launch import describe
 from tp_triton.ops import checks, flow
 from tp_triton.ops.dropout import seeded
+from tp_triton.schedule import tables
 
 SECOND = torch.device("cuda", 1)
 
@@ -79,12 +82,12 @@ def test_a_column_slice_is_never_sent():
         FormulaLink(at_once).run("all_reduce", torch.ones(2, 4)[:, :2])
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_gemms_leave_the_link_its_sms_only_while_it_runs():
     spared = []
     with (
         mock.patch.object(torch.Tensor, "is_cpu", False),
-        mock.patch.object(checks, "backend_for", lambda _: TWIN),
+        mock.patch.object(checks, "backend_for", lambda _: FALLBACK),
         mock.patch.object(flow, "matmul", lambda *arguments: spared.append(arguments[-1])),
     ):
         Scenario("mlp", False, chunks=2).run()
@@ -110,7 +113,7 @@ def test_a_card_that_no_configuration_fits_is_named():
         tp.linear(integers(2, 4), integers(3, 4))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_dense_state_is_gathered_in_a_way_that_gloo_can_on_cuda(mesh):
     ours, dense = mlp_pair(mesh, inner=5)
     with torch.profiler.profile() as profile:

@@ -12,7 +12,7 @@ import tp_triton as tp
 from tests.helpers import DEVICE, assert_as_dense, block_pair, mlp_pair, randn
 from tp_triton.ops import pairs
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 debug = mock.patch.dict(os.environ, {"TP_TRITON_DEBUG": "1"})
 
 

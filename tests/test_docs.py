@@ -11,7 +11,7 @@ import tp_triton as tp
 from examples import gpt
 from tests.commands import ROOT, python, torchrun
 from tests.helpers import DEVICE
-from tp_triton import reference
+from tp_triton.nn import reference
 
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PROGRAMS = [

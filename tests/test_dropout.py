@@ -27,9 +27,9 @@ def test_masks_agree_differ_and_replay(mesh, apart, sharded):
     assert layer.eval()(x) is x
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("sharded", [False, True])
-def test_the_twin_does_the_same(mesh, sharded):
+def test_the_fallback_does_the_same(mesh, sharded):
     test_masks_agree_differ_and_replay(mesh, False, sharded)
     test_masks_agree_differ_and_replay(mesh, True, sharded)
 

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 import tp_triton as tp
 from tests.helpers import DEVICE, DTYPES, assert_accurate, assert_equal, integers, randn
-from tp_triton import reference, twin
-from tp_triton.backend import TRITON
+from tp_triton.compute import fallback
+from tp_triton.compute.backend import TRITON
+from tp_triton.compute.matmul import matmul
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import Config
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import MAX_SIZE, describe, launch_gemm
-from tp_triton.matmul import matmul
+from tp_triton.nn import reference
 
 HAS_TMA = DEVICE == "cpu" or torch.cuda.get_device_capability()[0] >= 9
 CONFIGS = [
@@ -119,7 +120,7 @@ def test_any_epilogue_on_any_operands(shape, placings, flags, activation, dtype,
         return written
 
     ours = results(lambda *arguments: run(*arguments, config), dtype)
-    plain, exact = results(twin.matmul, dtype), results(twin.matmul, torch.float64)
+    plain, exact = results(fallback.matmul, dtype), results(fallback.matmul, torch.float64)
     for name in exact:  # a few elements can all be near zero by chance, so they count against the data's size
         verdict = reference.judge(ours[name], plain[name], exact[name], dtype, scale=0.5)
         assert verdict.passed, (name, verdict)
@@ -154,7 +155,7 @@ def test_the_two_gelus_differ(activation, expected):
 def test_cheap_formulas_are_within_a_rounding_of_fp16_everywhere(activation):
     values = torch.linspace(-20, 20, 1601).half().tolist()
     x = torch.tensor(values, dtype=torch.float64, device=DEVICE, requires_grad=True)
-    y = twin.activate(x, activation)
+    y = fallback.activate(x, activation)
     for ours, exact in zip(through(activation, values, torch.float16), (y, *torch.autograd.grad(y.sum(), x))):
         torch.testing.assert_close(ours.double(), exact, rtol=2**-11, atol=3e-6)
 
@@ -209,7 +210,7 @@ def test_a_small_batch_splits_k_and_gives_the_same_bits():
         first, second = (tp.linear(x, weight, activation="silu") for _ in range(2))
     assert trace.gemms[0].config.split_k > 1
     assert_equal(first, second)
-    assert_accurate(first, *(twin.activate(x.to(d) @ weight.to(d).T, "silu") for d in (x.dtype, torch.float64)))
+    assert_accurate(first, *(fallback.activate(x.to(d) @ weight.to(d).T, "silu") for d in (x.dtype, torch.float64)))
 
 
 def test_gate_and_up_may_be_laid_out_differently():

@@ -18,10 +18,10 @@ from tests.helpers import (
     randn,
     with_integer_weights,
 )
-from tp_triton import reference
+from tp_triton.compute.fallback import activate
 from tp_triton.kernels.activation import ACTIVATIONS
+from tp_triton.nn import reference
 from tp_triton.sharding import local
-from tp_triton.twin import activate
 
 
 def gradients(function, *tensors, finish=torch.sum):
@@ -64,9 +64,9 @@ def test_the_contract_of_f_linear(finish):
         assert_equal(gradients(tp.linear, *tensors, finish=finish), gradients(F.linear, *tensors, finish=finish))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_the_twin_takes_float64(activation):
+def test_the_fallback_takes_float64(activation):
     tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(3, 4), (5, 4), (5,)]]
     assert torch.autograd.gradcheck(lambda *t: tp.linear(*t, activation=activation), tensors)
 
@@ -110,7 +110,7 @@ def test_gather_output(mesh, sequence_parallel):
     assert_exactly_dense(ours, dense, integers(2, 12, 8), call)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("chunks", [1, 2, 3, 5])
 def test_each_token_keeps_its_place_under_sequence_parallelism(mesh, chunks):
     x = torch.arange(24.0, device=DEVICE).view(2, 12, 1).expand(2, 12, 16)
@@ -145,8 +145,8 @@ def test_reduce_dtype(mesh, reduce_dtype, expected):
     assert (y.item(), y.dtype) == (expected, torch.bfloat16)
 
 
-@pytest.mark.twin
-def test_reduce_dtype_through_the_twin(mesh):
+@pytest.mark.fallback
+def test_reduce_dtype_through_the_fallback(mesh):
     test_reduce_dtype(mesh, torch.float32, 1)
 
 

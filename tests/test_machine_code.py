@@ -13,9 +13,9 @@ import triton.language as tl
 from bench import launches, link, machine_code, sass
 from bench.shapes import HEADLINE, LLAMA_70B
 from tests.commands import python
-from tp_triton import profiles
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.offline import CARDS, compiling_for
+from tp_triton.schedule import profiles
 
 pytestmark = pytest.mark.slow
 

@@ -19,8 +19,8 @@ from tests.helpers import (
     saved_bytes,
     with_integer_weights,
 )
-from tp_triton import reference
 from tp_triton.kernels.activation import ACTIVATIONS
+from tp_triton.nn import reference
 
 
 def integer_pair(mesh, inner, gated=False, **options):
@@ -47,9 +47,9 @@ def test_accuracy(mesh, dtype, gated):
         assert_as_dense(ours, dense, 3 * randn(2, 70, 32, dtype=dtype))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_accuracy_of_the_twins(mesh, dtype):
+def test_accuracy_of_the_fallbacks(mesh, dtype):
     for activation, gated in itertools.product(ACTIVATIONS, [False, True]):
         ours, dense = mlp_pair(mesh, 32, 50, activation, gated=gated, dtype=dtype, chunks=3)
         assert_as_dense(ours, dense, 3 * randn(40, 32, dtype=dtype))
@@ -77,7 +77,7 @@ def test_zero_tokens_give_zero_gradients(mesh, sequence_parallel):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_any_parameter_can_be_frozen(mesh, sequence_parallel):
     ours, dense = integer_pair(mesh, 10, gated=True, chunks=2, sequence_parallel=sequence_parallel)

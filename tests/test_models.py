@@ -13,10 +13,10 @@ from tests.helpers import assert_equal, assert_same_on_all_ranks, from_all_ranks
 from tests.ranks import DEVICE
 from tests.tiny_models import CONFIGS, assert_close, assert_step_as_dense, batch, build, gradients, pair, transformers
 
-twin = pytest.mark.twin
+fallback = pytest.mark.fallback
 
 
-@twin
+@fallback
 @pytest.mark.ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("family", CONFIGS)
 def test_a_family_matches_dense_in_logits_gradients_and_state(mesh, family):
@@ -35,7 +35,7 @@ def test_a_family_matches_dense_through_the_kernels(mesh, family):
     assert_step_as_dense(*pair(mesh, family, num_hidden_layers=1), batch(family))
 
 
-@twin
+@fallback
 @pytest.mark.parametrize(
     ("family", "task"),
     [
@@ -58,7 +58,7 @@ def test_task_heads(mesh, family, task):
     assert_close(*map(gradients, models))
 
 
-@twin
+@fallback
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "bert", "vit", "qwen2"])
 def test_a_layer_has_two_all_reduces_each_way_and_a_fused_mlp(mesh, family):
     counts = []
@@ -73,7 +73,7 @@ def test_a_layer_has_two_all_reduces_each_way_and_a_fused_mlp(mesh, family):
     assert [more - fewer for fewer, more in zip(*counts)] == [4, 4]
 
 
-@twin
+@fallback
 @pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python", "relu", "swish"])
 def test_the_mlp_has_the_activation_that_the_model_asks_for(mesh, name):
     ours, dense = pair(mesh, "gpt2", activation_function=name)
@@ -81,7 +81,7 @@ def test_the_mlp_has_the_activation_that_the_model_asks_for(mesh, name):
     torch.testing.assert_close(ours.transformer.h[0].mlp(x), dense.transformer.h[0].mlp(x))
 
 
-@twin
+@fallback
 @pytest.mark.parametrize(("family", "mlp", "part"), [
     ("vit", "vit.layers.0.mlp", "fc1"),
     ("gpt2", "transformer.h.0.mlp", "act"),
@@ -97,7 +97,7 @@ def test_hooks_take_effect_as_in_dense(mesh, family, mlp, part):
     assert_step_as_dense(*models, batch(family))
 
 
-@twin
+@fallback
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "bert", "vit", "llama"])
 def test_attention_weights_and_hidden_states_are_whole(mesh, family):
@@ -109,7 +109,7 @@ def test_attention_weights_and_hidden_states_are_whole(mesh, family):
     assert_close((mine.attentions, mine.hidden_states), (theirs.attentions, theirs.hidden_states))
 
 
-@twin
+@fallback
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mistral", "qwen3"])
 @pytest.mark.ranks(2, 3)
 def test_generation_as_dense(mesh, family):
@@ -127,7 +127,7 @@ def test_generation_as_dense(mesh, family):
         assert_equal(ours.generate(ids, **options), dense.generate(ids, **options))
 
 
-@twin
+@fallback
 @pytest.mark.parametrize("beams", [1, 2])
 def test_ranks_that_are_seeded_apart_sample_what_the_first_would_alone(mesh, beams):
     models, tokens = pair(mesh, "llama"), []
@@ -139,7 +139,7 @@ def test_ranks_that_are_seeded_apart_sample_what_the_first_would_alone(mesh, bea
     assert not torch.equal(*tokens[0])
 
 
-@twin
+@fallback
 def test_methods_that_cannot_be_honoured_say_so(mesh, tmp_path):
     model = pair(mesh, "llama")[0]
     for call, cause in [
@@ -153,7 +153,7 @@ def test_methods_that_cannot_be_honoured_say_so(mesh, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@twin
+@fallback
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
 def test_a_copy_and_a_retied_model_stay_tied_and_independent(mesh, family):
     first, dense = pair(mesh, family)
@@ -164,14 +164,14 @@ def test_a_copy_and_a_retied_model_stay_tied_and_independent(mesh, family):
     assert not gradients(first)
 
 
-@twin
+@fallback
 def test_a_new_head_is_the_same_on_ranks_that_were_seeded_apart(mesh):
     torch.manual_seed(mesh.get_local_rank())
     model = tp.parallelize(build("bert", "SequenceClassification"), mesh)
     assert_same_on_all_ranks(model(**batch(labels=False)).logits, mesh)
 
 
-@twin
+@fallback
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize(("family", "rates"), [
     ("gpt2", dict(attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5)),
@@ -198,7 +198,7 @@ def test_dropout_agrees_when_replicated_differs_by_head_and_replays(mesh, family
     assert not torch.equal(model(**batch()).logits, out.logits)
 
 
-@twin
+@fallback
 def test_the_report_counts_a_tied_weight_once(mesh):
     with torch.device("meta"):
         model = build("llama")
@@ -229,7 +229,7 @@ def _opt():
     return transformers.OPTModel(transformers.OPTConfig(**sizes))
 
 
-@twin
+@fallback
 def test_what_is_not_understood_is_refused_with_the_model_unchanged(mesh):
     for model, cause in [
         (_opt(), "'opt' is not one of.*plan="),
@@ -247,7 +247,7 @@ def test_what_is_not_understood_is_refused_with_the_model_unchanged(mesh):
         assert before == ([(module, type(module)) for module in model.modules()], [id(p) for p in model.parameters()])
 
 
-@twin
+@fallback
 def test_no_mesh_means_one_device():
     assert_step_as_dense(*pair(None, "gpt2"), batch())
 

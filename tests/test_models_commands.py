@@ -16,12 +16,13 @@ import torch.distributed as dist
 import tp_triton as tp
 from tests.commands import ROOT, python
 from tests.tiny_models import VOCAB, batch, build, transformers, wait
-from tp_triton import agreement, profiles, tables
 from tp_triton.cli.check_model import check_model
 from tp_triton.cli.main import main
+from tp_triton.comm import agreement
 from tp_triton.kernels.device import card_of
-from tp_triton.models import mixins
+from tp_triton.models.runtime import mixins
 from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import tuner
 from tp_triton.tuning.shard import Shard
 
@@ -70,7 +71,7 @@ def test_without_transformers_the_message_says_what_to_install(tmp_path):
         model_sizes(str(tmp_path))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize(
     ("family", "dtype"), [("gpt2", torch.float32), ("llama", torch.bfloat16), ("vit", torch.float32)], ids=str
 )
@@ -88,7 +89,7 @@ def test_the_check_passes_on_a_folder_and_fails_on_a_wrong_layer(mesh, family, d
     assert not report["passed"] and not report["errors"]["logits"]["passed"]
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "vit"])
 def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_path):
     """Keys round a side up to 128, so the model is wide enough to give each of its layers, on each rank, its own."""
@@ -110,7 +111,7 @@ def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_pa
 
 
 @pytest.mark.hub
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_the_check_passes_on_distilgpt2(mesh):
     """Through the interpreter this takes minutes, so there the command is given a tiny model."""
     check = check_model("distilbert/distilgpt2", mesh, torch.float32)
@@ -148,7 +149,7 @@ def run_example(name, *arguments):
     return printed.getvalue()
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(4)
 @pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="NCCL takes one rank a GPU")
 def test_the_examples_fine_tune_resume_and_generate(mesh, folder, tmp_path):

@@ -12,7 +12,7 @@ from tests.helpers import assert_equal, assert_same_on_all_ranks, from_all_ranks
 from tests.ranks import DEVICE
 from tests.tiny_models import assert_close, batch, build, gradients
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 class Attention(nn.Module):

@@ -12,12 +12,17 @@ import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal
 from tests.hostile import NEVER_RECORDED, Gpu, OrderingError
 from tests.scenarios import COLLECTIVES, LAYERS, FormulaLink, Scenario
-from tp_triton import collectives, cost, pipeline, profiles
+from tp_triton.comm import link as collectives
+from tp_triton.comm import pipeline
+from tp_triton.comm.pipeline import HAND_OVER, Needed, Transfer
 from tp_triton.ops import flow
 from tp_triton.ops.mlp import mlp
-from tp_triton.pipeline import HAND_OVER, Needed, Transfer
+from tp_triton.schedule import cost, profiles
 
-pytestmark = [pytest.mark.twin, pytest.mark.skipif(DEVICE == "cuda", reason="test_streams_gpu has the real streams")]
+pytestmark = [
+    pytest.mark.fallback,
+    pytest.mark.skipif(DEVICE == "cuda", reason="test_streams_gpu has the real streams"),
+]
 SEEDS = range(12)
 
 
@@ -165,7 +170,7 @@ def test_inference_holds_one_chunk_of_the_hidden_stripe():
     with on(gpu), torch.no_grad(), collectives.substitute("formula", FormulaLink(gpu.send)):
         mlp(x, weights, scenario.options)
     stripe = 64 * 1000 * 4
-    assert stripe / 8 <= gpu.peak_bytes < 3.2 * stripe / 8  # the twin has two temporaries that the kernel does not
+    assert stripe / 8 <= gpu.peak_bytes < 3.2 * stripe / 8  # the fallback has two temporaries that the kernel does not
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -39,8 +39,7 @@ def test_an_installed_copy_works(source, tmp_path):
     assert json.loads(python(site / "bin/tp-triton", *flags, "--json", cwd=tmp_path, path=site))[key]
 
 
-LAYERS = """kernels private trace sharding collectives profiles cost schedule pipeline tables agreement twin backend
-matmul ops checkpoint nn reference models tuning cli""".split()  # noqa: SIM905
+LAYERS = "kernels private trace sharding schedule comm compute ops nn models tuning cli".split()  # noqa: SIM905
 
 
 def test_imports_go_one_way():

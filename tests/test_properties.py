@@ -12,7 +12,7 @@ import tp_triton as tp
 from tests.helpers import DEVICE, assert_as_dense, assert_exactly_dense, block_pair, integers, mlp_pair, randn
 from tests.test_mlp import integer_pair
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 sizes, chunk_counts, flags = st.integers(1, 12), st.none() | st.integers(1, 7), st.booleans()
 
 

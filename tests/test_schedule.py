@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 import tp_triton as tp
 from tests.helpers import assert_exactly_dense, integers
 from tests.test_mlp import integer_pair
-from tp_triton import agreement, profiles, schedule
-from tp_triton.cost import Work, total_us
+from tp_triton.comm import agreement
 from tp_triton.kernels.config import Card
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule import profiles
+from tp_triton.schedule.cost import Work, total_us
 from tp_triton.sharding import Split
 
 NVLINK = profiles.preset("nvlink", 8)
@@ -90,7 +92,7 @@ def test_the_curves():
     assert "infiniband" in profiles.assumed(cards[0], 2, True).source
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_ranks_with_uneven_shards_and_other_profiles_cut_alike(mesh, sequence_parallel):

@@ -21,7 +21,7 @@ from tests.tiny_models import (
     wait,
 )
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 def test_each_rank_gets_its_own_shard_back(mesh, tmp_path):

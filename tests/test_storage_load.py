@@ -23,10 +23,10 @@ from tests.tiny_models import (
     train,
     wait,
 )
-from tp_triton.models import load
+from tp_triton.models.io import load
 
 safetensors = pytest.importorskip("safetensors.torch")
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 def test_loading_brings_the_generation_config(mesh, tmp_path):

@@ -28,7 +28,7 @@ from tests.tiny_models import (
     wait,
 )
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 @pytest.mark.parametrize("family", CONFIGS)

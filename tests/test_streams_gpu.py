@@ -10,13 +10,13 @@ import torch
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal, integers, mlp_pair, randn
 from tests.scenarios import LAYERS, Scenario, at_once
-from tp_triton import pipeline
+from tp_triton.comm import pipeline
 from tp_triton.ops import flow
 
 CUDA = DEVICE == "cuda"
 SIZES = dict(tokens=384, size=128, dtype=torch.bfloat16) if CUDA else {}
 streams = torch.get_device_module(DEVICE)
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 def delay():

@@ -20,7 +20,7 @@ from tests.helpers import assert_accurate
 from tests.ranks import DEVICE
 from tests.tiny_models import adam, assert_close, assert_step_as_dense, batch, build, gradients, grid, pair, train
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -11,10 +11,10 @@ import tp_triton as tp
 from tests.helpers import assert_equal, assert_same_on_all_ranks, mlp_pair
 from tests.ranks import DEVICE
 from tests.tiny_models import adam, assert_close, assert_step_as_dense, batch, build, gradients, pair, train
-from tp_triton.models import mixins
+from tp_triton.models.runtime import mixins
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 
 
 def adapted(model, **options):

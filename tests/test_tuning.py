@@ -13,13 +13,14 @@ import torch
 import tp_triton as tp
 from tests.helpers import randn
 from tests.ranks import DEVICE
-from tp_triton import profiles, schedule, tables
 from tp_triton.cli import tune as command
 from tp_triton.cli.main import main
 from tp_triton.kernels.config import Config, Problem, defaults
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
 from tp_triton.models.sizes import Sizes
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import trial, tuner
 from tp_triton.tuning.candidates import candidates
 from tp_triton.tuning.shard import Shard
@@ -63,7 +64,7 @@ def test_a_block_then_runs_every_gemm_as_tuned(cache, few, sizes):
     assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} == {row["key"] for row in rows}
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel):
     sizes = Sizes(384, 257, 3, 1, 128, 1, 0, "silu", True, False, "rms")  # the two ranks' widths have other keys

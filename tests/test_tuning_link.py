@@ -12,11 +12,13 @@ import torch.distributed as dist
 import tp_triton as tp
 from tests.helpers import randn
 from tests.ranks import DEVICE
-from tp_triton import agreement, profiles, schedule, tables
 from tp_triton.cli import tune as command
+from tp_triton.comm import agreement
 from tp_triton.kernels.config import Config
 from tp_triton.kernels.device import card_of
 from tp_triton.models.sizes import Sizes
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import link, tuner
 from tp_triton.tuning.shard import Shard
 
@@ -50,7 +52,7 @@ def layer_as_on_a_gpu(mesh, kind, *sizes, **options):
         return kind(*sizes, mesh=mesh, device=DEVICE, **options)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 @pytest.mark.ranks(2, 3)
 def test_the_curve_is_the_slowest_ranks(mesh):
     def timer(call):
@@ -64,14 +66,14 @@ def test_the_curve_is_the_slowest_ranks(mesh):
     assert found.scatter == ((600, 300 * count), (6000, 3000 * count))
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_the_slowest_rank_picks_the_schedule(mesh):
     times = {(384,): (50, 50), (128, 256): (10, 60), (256, 128): (40, 30)}
     row = link.race(mesh, SHARD, "mlp", 384, list(times), PROFILE, by_chunks(lambda s: times[s][mesh.get_rank()]))
     assert (row["chunks"], row["us"], row["one_chunk_us"]) == ([256, 128], 40, 50)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_the_link_is_left_the_sms_that_the_slowest_rank_does_best_with(mesh):
     times, tried = {4: (90, 10), 8: (10, 80), 16: (60, 60), 24: (50, 40), 32: (55, 55)}, []
 
@@ -97,7 +99,7 @@ def test_a_table_that_another_host_cannot_write_fails_the_command(mesh):
     assert not report["passed"] and "NOT SAVED" in command.render(report)
 
 
-@pytest.mark.twin
+@pytest.mark.fallback
 def test_a_trial_that_raises_on_one_rank_is_dropped_by_both(mesh):
     def cost(sizes):
         if len(sizes) == broken and mesh.get_rank() == 1:

@@ -7,7 +7,7 @@ import tp_triton as tp
 from tests.helpers import DEVICE, assert_accurate, assert_equal, randn
 from tp_triton.sharding import span
 
-pytestmark = pytest.mark.twin
+pytestmark = pytest.mark.fallback
 on_the_host = pytest.mark.skipif(DEVICE == "cuda", reason="on CUDA a bad index is a device assertion, as in PyTorch")
 
 

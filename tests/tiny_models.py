@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from tests.ranks import DEVICE
-from tp_triton.checkpoint import split_of, to_dense
+from tp_triton.nn.state import split_of, to_dense
 
 transformers = pytest.importorskip("transformers")
 

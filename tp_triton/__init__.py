@@ -3,17 +3,17 @@
 # Before torch, which swallows a Ctrl-C that comes while it imports NumPy.
 import numpy as _numpy  # noqa: F401
 
-from tp_triton.checkpoint import full_state_dict
-from tp_triton.models.load import load_pretrained
+from tp_triton.models.io.load import load_pretrained
+from tp_triton.models.io.save import save_pretrained
 from tp_triton.models.parallelize import parallelize
 from tp_triton.models.report import sharding_report
-from tp_triton.models.save import save_pretrained
 from tp_triton.nn.attention import ParallelAttention
 from tp_triton.nn.block import ParallelBlock
 from tp_triton.nn.dropout import Dropout
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
 from tp_triton.nn.mlp import ParallelGatedMLP, ParallelMLP
 from tp_triton.nn.sequence import gather_sequence, split_sequence
+from tp_triton.nn.state import full_state_dict
 from tp_triton.nn.vocabulary import VocabParallelEmbedding, vocab_parallel_cross_entropy
 from tp_triton.ops.column import linear
 from tp_triton.trace import explain

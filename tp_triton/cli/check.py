@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
-from tp_triton import agreement, profiles, reference, schedule
-from tp_triton.backend import backend_for
 from tp_triton.cli import outcome, ranks, text
 from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, count
+from tp_triton.comm import agreement
+from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.config import cdiv
-from tp_triton.models.files import locate_checkpoint, read_index
+from tp_triton.models.io.files import locate_checkpoint, read_index
 from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.nn import reference
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule import profiles
 from tp_triton.tuning import link
 from tp_triton.tuning.shard import Shard
 from tp_triton.tuning.timer import time_us

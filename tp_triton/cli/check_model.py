@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
-from tp_triton import reference
 from tp_triton.cli import outcome
 from tp_triton.models.families import family_of, import_transformers
 from tp_triton.models.plan import MLP
 from tp_triton.models.sizes import Sizes, model_sizes, read_config
 from tp_triton.models.surgery import is_conv1d
+from tp_triton.nn import reference
 
 _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
 

@@ -4,12 +4,13 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from typing import Any
 
-from tp_triton import cost, profiles, schedule
 from tp_triton.cli import text
 from tp_triton.cli.arguments import DTYPES, MAX_RANKS, MAX_TOKENS, add_sizes, count, sizes_of
 from tp_triton.kernels.config import cdiv
 from tp_triton.nn.heads import Heads
-from tp_triton.profiles import LINKS, Profile
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule import cost, profiles
+from tp_triton.schedule.profiles import LINKS, Profile
 from tp_triton.tuning.shard import Shard
 
 _RATES = (0.001, 100_000)  # gigabytes a second

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton.agreement import exchange
 from tp_triton.cli import text
-from tp_triton.reference import Verdict
+from tp_triton.comm.agreement import exchange
+from tp_triton.nn.reference import Verdict
 from tp_triton.sharding import local
 from tp_triton.trace import Collective
 

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton import profiles, tables
-from tp_triton.agreement import exchange
 from tp_triton.cli import ranks, text
 from tp_triton.cli.arguments import DTYPES, MAX_RANKS, MAX_TOKENS, add_sizes, count, sizes_of
+from tp_triton.comm.agreement import exchange
 from tp_triton.kernels.device import card_of
-from tp_triton.profiles import Profile
+from tp_triton.schedule import profiles, tables
+from tp_triton.schedule.profiles import Profile
 from tp_triton.tuning import link, tuner
 from tp_triton.tuning.shard import Shard
 from tp_triton.tuning.timer import Timer, time_us

@@ -8,9 +8,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tp_triton import agreement
-from tp_triton.models import adapters, families, pretrained, styles
+from tp_triton.comm import agreement
+from tp_triton.models import adapters, families, styles
 from tp_triton.models.plan import Style, join, matches, parse
+from tp_triton.models.runtime import pretrained
 from tp_triton.models.surgery import Surgery
 from tp_triton.nn.base import ParallelModule
 from tp_triton.nn.peft_guard import from_peft, guard_against_late_adapters

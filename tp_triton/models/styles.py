@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from tp_triton.kernels.activation import ACTIVATIONS
-from tp_triton.models import adapters, mixins
+from tp_triton.models import adapters
 from tp_triton.models.families import activation_of
-from tp_triton.models.layers import ModelDropout, OutProjection, Projection
 from tp_triton.models.plan import COUNTS, MLP, Attention, BertMLP, Style, join, matches
+from tp_triton.models.runtime import mixins
+from tp_triton.models.runtime.layers import ModelDropout, OutProjection, Projection
 from tp_triton.models.surgery import Surgery, is_conv1d
 from tp_triton.nn.base import check_sizes
 from tp_triton.nn.heads import Heads

@@ -9,11 +9,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton import private
-from tp_triton.checkpoint import shard_dense_entries
-from tp_triton.collectives import link_named
-from tp_triton.models import mixins
-from tp_triton.models.layers import ModelDropout
+from tp_triton.comm.link import link_named
+from tp_triton.models.runtime import mixins
+from tp_triton.models.runtime.layers import ModelDropout
 from tp_triton.nn.base import ShardedLayer, locate
+from tp_triton.nn.state import shard_dense_entries
 from tp_triton.sharding import Split, local
 
 

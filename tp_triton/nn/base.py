@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton import agreement, private
-from tp_triton.checkpoint import shard_dense_entries
-from tp_triton.collectives import link_named
+from tp_triton import private
+from tp_triton.comm import agreement
+from tp_triton.comm.link import link_named
 from tp_triton.nn.peft_guard import guard_against_late_adapters
+from tp_triton.nn.state import shard_dense_entries
 from tp_triton.ops.options import Options
 from tp_triton.sharding import Split, local
 

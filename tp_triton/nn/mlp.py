@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tp_triton.compute.fallback import activate
 from tp_triton.kernels.config import cdiv
 from tp_triton.nn.base import Device, ParallelModule, check_sizes
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear, check_dense
 from tp_triton.ops.checks import check_activation
 from tp_triton.ops.mlp import Weights, mlp
-from tp_triton.twin import activate
 
 
 class FusedMLP(ParallelModule):

@@ -10,14 +10,14 @@ Inputs are `x, norm weight, norm bias, attended, W_o, b_o` and then the MLP's `W
 import torch
 from torch import Tensor
 
-from tp_triton.backend import backend_for
+from tp_triton.comm.pipeline import Needed, Program
+from tp_triton.compute.backend import backend_for
 from tp_triton.ops import mlp, norm, row
 from tp_triton.ops.checks import check_activation, operands
 from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define
 from tp_triton.ops.options import Options
-from tp_triton.pipeline import Needed, Program
 
 
 def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:

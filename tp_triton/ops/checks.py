@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from tp_triton import private
-from tp_triton.backend import backend_for
+from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.ops.library import Tensors
 from tp_triton.ops.options import Options

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_triton.backend import backend_for
+from tp_triton.comm.pipeline import Needed, Program
+from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.ops.checks import check_activation, check_input, check_tensor, operands
 from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define
 from tp_triton.ops.options import Options
-from tp_triton.pipeline import Needed, Program
 
 SHARD = (-1, -1)
 

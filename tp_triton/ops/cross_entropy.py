@@ -6,8 +6,8 @@ Inputs are `logits, target, counted`. The result is each token's loss, in fp32 o
 import torch
 from torch import Tensor
 
-from tp_triton import agreement
-from tp_triton.collectives import link_named
+from tp_triton.comm import agreement
+from tp_triton.comm.link import link_named
 from tp_triton.ops.checks import check_ids
 from tp_triton.ops.library import Tensors, define
 from tp_triton.ops.options import Options

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_triton.backend import backend_for
-from tp_triton.collectives import link_named
+from tp_triton.comm.link import link_named
+from tp_triton.compute.backend import backend_for
 from tp_triton.ops.checks import check_dtype, check_tensor
 from tp_triton.ops.library import refuse_second_order, refuse_transforms, register
 

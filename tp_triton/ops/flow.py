@@ -13,13 +13,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton import agreement, profiles, schedule, trace
-from tp_triton.collectives import link_named
-from tp_triton.cost import Work
+from tp_triton import trace
+from tp_triton.comm import agreement
+from tp_triton.comm.link import link_named
+from tp_triton.comm.pipeline import Needed, Pipeline, Program, Transfer
+from tp_triton.compute.matmul import PLAIN, matmul
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.matmul import PLAIN, matmul
 from tp_triton.ops.options import Options
-from tp_triton.pipeline import Needed, Pipeline, Program, Transfer
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule import profiles
+from tp_triton.schedule.cost import Work
 
 
 class Chunk(NamedTuple):

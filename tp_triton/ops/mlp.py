@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tp_triton.comm.pipeline import HAND_OVER, Needed, Program
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.ops.checks import check_activation, check_input, operands
 from tp_triton.ops.column import new_bias_grads
@@ -16,7 +17,6 @@ from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define, empty_like
 from tp_triton.ops.options import Options
-from tp_triton.pipeline import HAND_OVER, Needed, Program
 
 
 class Weights(NamedTuple):

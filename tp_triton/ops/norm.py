@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from tp_triton import agreement
-from tp_triton.backend import backend_for
-from tp_triton.collectives import link_named
+from tp_triton.comm import agreement
+from tp_triton.comm.link import link_named
+from tp_triton.compute.backend import backend_for
 from tp_triton.ops.checks import check_device, check_dtype, check_input
 from tp_triton.ops.flow import matrix
 from tp_triton.ops.library import Tensors, define

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_triton import agreement, private
-from tp_triton.collectives import Link, link_named
+from tp_triton import private
+from tp_triton.comm import agreement
+from tp_triton.comm.link import Link, link_named
 from tp_triton.kernels.config import cdiv
 from tp_triton.ops.library import refuse_second_order, refuse_transforms, register
 from tp_triton.sharding import span

@@ -5,12 +5,12 @@ Inputs are `stripe, weight, bias`.
 
 from torch import Tensor
 
+from tp_triton.comm.pipeline import Program
 from tp_triton.ops.checks import check_input, check_sequence, operands
 from tp_triton.ops.flops import Product, count
 from tp_triton.ops.flow import Chunk, Flow, matrix, take
 from tp_triton.ops.library import Tensors, define
 from tp_triton.ops.options import Options
-from tp_triton.pipeline import Program
 
 
 def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton import schedule
-from tp_triton.agreement import exchange
-from tp_triton.collectives import Kind, Link
-from tp_triton.profiles import Curve, Profile
+from tp_triton.comm.agreement import exchange
+from tp_triton.comm.link import Kind, Link
+from tp_triton.schedule import chunks as schedule
+from tp_triton.schedule.profiles import Curve, Profile
 from tp_triton.tuning.shard import Shard, unplugged
 from tp_triton.tuning.timer import Timer
 

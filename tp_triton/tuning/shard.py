@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton import backend, collectives
-from tp_triton.cost import Work
+from tp_triton.comm import link as collectives
+from tp_triton.compute import backend
 from tp_triton.kernels.config import SMALL_BATCH
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn.heads import Heads
 from tp_triton.ops import block, column, mlp, row
 from tp_triton.ops.options import Options
-from tp_triton.profiles import Profile
+from tp_triton.schedule.cost import Work
+from tp_triton.schedule.profiles import Profile
 from tp_triton.sharding import span
 from tp_triton.tuning.timer import Call
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton import reference, twin
+from tp_triton.compute import fallback
 from tp_triton.kernels.config import Config, Problem, cdiv
 from tp_triton.kernels.launch import describe, launch_gemm
+from tp_triton.nn import reference
 from tp_triton.tuning.shard import Gemm
 
 WRONG = "wrong result: "
@@ -27,7 +28,7 @@ class Trial(NamedTuple):
 
     def __call__(self) -> None:
         if self.config is None:
-            twin.matmul(*self.gemm[:5])
+            fallback.matmul(*self.gemm[:5])
         else:
             launch_gemm(*self.gemm[:5], self.problem, self.config, self.sms)
 

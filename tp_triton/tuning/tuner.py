@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from tp_triton import tables
 from tp_triton.kernels.config import Card, Config
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.interpreter import INTERPRETED
-from tp_triton.profiles import Profile
+from tp_triton.schedule import tables
+from tp_triton.schedule.profiles import Profile
 from tp_triton.tuning.candidates import candidates, compile_all
 from tp_triton.tuning.shard import Shard
 from tp_triton.tuning.timer import Timer, time_us

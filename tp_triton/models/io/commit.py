@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tp_triton.models.files import INDEX, WEIGHTS
+from tp_triton.models.io.files import INDEX, WEIGHTS
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _NOTE = """A save into this folder was interrupted, so it holds no checkpoint now. Saving again mends it.

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import triton
 from filelock import FileLock
 
-from tp_triton import profiles
 from tp_triton.kernels.config import Card, Config, Problem, cdiv
-from tp_triton.profiles import Profile
+from tp_triton.schedule import profiles
+from tp_triton.schedule.profiles import Profile
 
 FORMAT, VERSION = "tp-triton-table", 1
-SHIPPED = Path(__file__).parent / "tuned"
+SHIPPED = Path(__file__).parent.parent / "tuned"
 
 
 class Tuned(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tp_triton import private
-from tp_triton.models.layers import STRIPES, Projection
 from tp_triton.models.plan import MLP
+from tp_triton.models.runtime.layers import STRIPES, Projection
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear, project
 from tp_triton.ops import pairs
 from tp_triton.ops.dropout import draw_seed, seeded

@@ -5,12 +5,14 @@ from functools import lru_cache
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from tp_triton import tables, trace, twin
-from tp_triton.backend import TWIN, backend_for, dry_runs
+from tp_triton import trace
+from tp_triton.compute import fallback
+from tp_triton.compute.backend import FALLBACK, backend_for, dry_runs
 from tp_triton.kernels.config import Card, Config, Problem, defaults
 from tp_triton.kernels.device import INTERPRETER, card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import describe, launch_gemm
+from tp_triton.schedule import tables
 
 PLAIN = Epilogue()
 
@@ -25,10 +27,10 @@ def matmul(
         dry_runs[-1].append((a, b, out, epilogue, b_up, spare_sms))
         return
     backend = backend_for(a)
-    if backend is TWIN:
+    if backend is FALLBACK:
         if trace.open_traces:
-            trace.record(trace.GemmChoice(describe(a, b, epilogue, b_up), TWIN.name, None, 0, "CPU tensors"))
-        twin.matmul(a, b, out, epilogue, b_up)
+            trace.record(trace.GemmChoice(describe(a, b, epilogue, b_up), FALLBACK.name, None, 0, "CPU tensors"))
+        fallback.matmul(a, b, out, epilogue, b_up)
         return
     if b_up is not None and b_up.stride() != b.stride():  # the kernel takes one set of strides for the two
         b, b_up = (weight.T.contiguous().T for weight in (b, b_up))
@@ -39,7 +41,7 @@ def matmul(
     for config, reason in _choices(problem, card, sms, tables.loaded()):
         if config is None:
             if cublas_serves:
-                twin.matmul(a, b, out, epilogue, b_up)
+                fallback.matmul(a, b, out, epilogue, b_up)
                 trace.record(trace.GemmChoice(problem, "cublas", None, sms, reason))
                 return
             continue

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tp_triton.checkpoint import splits_of, to_dense
-from tp_triton.twin import activate
+from tp_triton.compute.fallback import activate
+from tp_triton.nn.state import splits_of, to_dense
 
 
 def _columns(x: Tensor, layers: list[nn.Linear], ranks: int) -> list[Tensor]:

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tp_triton.checkpoint import shard_like, split_of, state_entries
 from tp_triton.models import adapters
 from tp_triton.models.families import is_pretrained
-from tp_triton.models.files import GENERATION_CONFIG, Stored, locate_checkpoint, read_index
+from tp_triton.models.io.files import GENERATION_CONFIG, Stored, locate_checkpoint, read_index
+from tp_triton.nn.state import shard_like, split_of, state_entries
 from tp_triton.sharding import local
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -132,15 +132,15 @@ def _computed_buffers(model: Any, saved: set[int], device: str) -> list[tuple[nn
         empty = {name: b for name, b in module.named_buffers(recurse=False) if b.is_meta and id(b) not in saved}
         if not empty:
             continue
-        twin = object.__new__(type(module))
+        blank = object.__new__(type(module))
         marks = {name: torch.full(b.shape, -1, dtype=b.dtype, device=device) for name, b in empty.items()}
-        vars(twin).update(vars(module), _buffers={name: mark.clone() for name, mark in marks.items()})
+        vars(blank).update(vars(module), _buffers={name: mark.clone() for name, mark in marks.items()})
         if is_pretrained(model) and not list(module.parameters(recurse=False)):
-            model._init_weights(twin)
+            model._init_weights(blank)
         for name, mark in marks.items():
-            if torch.equal(getattr(twin, name), mark):
+            if torch.equal(getattr(blank, name), mark):
                 raise ValueError(
                     f"the buffer {path}.{name} is on the meta device, and not in a checkpoint: set it first"
                 )
-            found.append((module, name, getattr(twin, name)))
+            found.append((module, name, getattr(blank, name)))
     return found

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from tp_triton import private
-from tp_triton.collectives import Kind
+from tp_triton.comm.link import Kind
 
 Communicate = Callable[[Kind, Tensor, Tensor], Any]  # `Link.start`
 

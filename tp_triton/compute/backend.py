@@ -1,4 +1,4 @@
-"""The one place that chooses between the Triton kernels and their PyTorch twins."""
+"""The one place that chooses between the Triton kernels and their PyTorch fallbacks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton import twin
+from tp_triton.compute import fallback
 from tp_triton.kernels import dropout, launch, norm
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.interpreter import INTERPRETED
@@ -32,10 +32,15 @@ TRITON = Backend(
     norm.launch_norm_backward,
     dropout.launch_dropout,
 )
-TWIN = Backend(
-    "torch", (*launch.DTYPES, torch.float64), twin.activation_backward, twin.norm, twin.norm_backward, twin.dropout
+FALLBACK = Backend(
+    "torch",
+    (*launch.DTYPES, torch.float64),
+    fallback.activation_backward,
+    fallback.norm,
+    fallback.norm_backward,
+    fallback.dropout,
 )
-ON_CPU = TRITON if INTERPRETED else TWIN
+ON_CPU = TRITON if INTERPRETED else FALLBACK
 dry_runs: list[list[Any]] = []
 
 
@@ -55,5 +60,5 @@ def backend_for(tensor: Tensor) -> Backend:
     if tensor.is_cuda:
         return TRITON
     if tensor.is_meta:
-        return TWIN if dry_runs else TRITON
+        return FALLBACK if dry_runs else TRITON
     raise ValueError(f"tp-triton runs on CUDA devices and on the CPU, not on {tensor.device}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tp_triton.kernels.config import cdiv
-from tp_triton.profiles import Profile
+from tp_triton.schedule.profiles import Profile
 
 # Tile rows, columns and assumed rate against the largest tile; and the assumed gap between kernels on a stream.
 _TILES = ((128, 256, 1.0), (128, 128, 0.85), (128, 64, 0.6))

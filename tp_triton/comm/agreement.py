@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tp_triton import tables
-from tp_triton.collectives import Link
+from tp_triton.comm.link import Link
 from tp_triton.kernels.device import card_of
+from tp_triton.schedule import tables
 
 _profiles: WeakKeyDictionary[dist.ProcessGroup, str] = WeakKeyDictionary()
 _compared: WeakSet[dist.ProcessGroup] = WeakSet()

@@ -5,9 +5,9 @@ from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from tp_triton.cost import Work, total_us
 from tp_triton.kernels.config import cdiv
-from tp_triton.profiles import Profile
+from tp_triton.schedule.cost import Work, total_us
+from tp_triton.schedule.profiles import Profile
 
 TILE_ROWS = 128
 _MOST_CHUNKS = 8

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tp_triton.checkpoint import dense_entries
-from tp_triton.models.commit import commit
-from tp_triton.models.pretrained import SavedTogether
+from tp_triton.models.io.commit import commit
+from tp_triton.models.runtime.pretrained import SavedTogether
+from tp_triton.nn.state import dense_entries
 
 _ONE_FILE = 2**62  # bytes: the weights stay one file, so that under an unchanged config one rename commits them
 

@@ -1,0 +1,3 @@
+"""Everything between ranks: a group's `Link`, its capped NCCL communicator, what the ranks agree on the host, and the
+pipeline that overlaps transfers with compute.
+"""

@@ -1,0 +1,3 @@
+"""Which implementation runs a kernel (`backend`), under which configuration (`matmul`), and the plain PyTorch
+versions of the kernels (`fallback`).
+"""
