@@ -1,6 +1,5 @@
 """A list of changes to a model. It is drawn up and checked whole, and only then carried out."""
 
-import zlib
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from tp_triton import private
 from tp_triton.comm.link import link_named
 from tp_triton.models.runtime import mixins
 from tp_triton.models.runtime.layers import ModelDropout
+from tp_triton.models.runtime.replicated import PASSIVE, Replicated, ReplicatedLeaf
 from tp_triton.nn.base import ShardedLayer, locate
 from tp_triton.nn.state import shard_dense_entries
 from tp_triton.sharding import Split, local
@@ -60,14 +60,12 @@ class Surgery:
                 self.replace(name, ModelDropout(module.p, mesh=self.mesh))
             elif type(module).__module__ == nn.Dropout.__module__ or isinstance(module, nn.Dropout):
                 raise ValueError(f"{name} is a {type(module).__name__}, whose masks could differ between the ranks")
-            holders = [module, *(child for child in module.children() if isinstance(child, mixins.PASSIVE))]
+            holders = [module, *(child for child in module.children() if isinstance(child, PASSIVE))]
             if name not in self.aliases and any(list(holder.parameters(recurse=False)) for holder in holders):
-                summed = dict(tp_summed_over=self.group, tp_tag=zlib.crc32(name.encode()))
+                summed = dict(tp_summed_over=self.group) if name in self.summed else {}
                 library = type(module).__module__.startswith(("torch.", "transformers."))
                 leaf = library and not list(module.children()) and not isinstance(module, nn.RNNBase)
-                self.mix_in(
-                    name, mixins.ReplicatedLeaf if leaf else mixins.Replicated, **summed if name in self.summed else {}
-                )
+                self.mix_in(name, ReplicatedLeaf if leaf else Replicated, **summed)
 
     def check_shared_modules(self) -> None:
         """A module that has two names must be treated alike under both."""
