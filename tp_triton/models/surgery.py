@@ -11,7 +11,7 @@ from tp_triton import private
 from tp_triton.comm.link import link_named
 from tp_triton.models.runtime import mixins
 from tp_triton.models.runtime.layers import ModelDropout
-from tp_triton.models.runtime.replicated import PASSIVE, Replicated, ReplicatedLeaf
+from tp_triton.models.runtime.replicated import PASSIVE, mixin_for
 from tp_triton.nn.base import ShardedLayer, locate
 from tp_triton.nn.state import shard_dense_entries
 from tp_triton.sharding import Split, local
@@ -63,9 +63,7 @@ class Surgery:
             holders = [module, *(child for child in module.children() if isinstance(child, PASSIVE))]
             if name not in self.aliases and any(list(holder.parameters(recurse=False)) for holder in holders):
                 summed = dict(tp_summed_over=self.group) if name in self.summed else {}
-                library = type(module).__module__.startswith(("torch.", "transformers."))
-                leaf = library and not list(module.children()) and not isinstance(module, nn.RNNBase)
-                self.mix_in(name, ReplicatedLeaf if leaf else Replicated, **summed)
+                self.mix_in(name, mixin_for(module), **summed)
 
     def check_shared_modules(self) -> None:
         """A module that has two names must be treated alike under both."""

@@ -1,5 +1,11 @@
-"""Modules whose parameters every rank holds whole."""
+"""Modules whose parameters every rank holds whole.
 
+The parameters are DTensors, as optimizers and checkpoints need, but a module's own code expects plain tensors. A thread
+is given those while it runs the module's forward. Nothing is written to the module, so other threads see no change.
+"""
+
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,32 +19,48 @@ from tp_triton.sharding import local
 PASSIVE = (nn.ParameterList, nn.ParameterDict, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running: tuple[nn.Module, ...] = ()  # the modules whose forward it is in, and their passive children
+
+
+_thread = _Thread()
+
+
 class Replicated(nn.Module):
-    """Its parameters are DTensors, as optimizers and checkpoints need, and plain tensors while its forward runs."""
+    """Inside its forward, attributes and `parameters()` give plain tensors for its parameters."""
 
     tp_summed_over = ""  # a group whose ranks each use the parameters on their own heads
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tables: list[Any] = [self._parameters]
-        tables += [child._parameters for child in self.children() if isinstance(child, PASSIVE)]
-        held = [(table, name, value) for table in tables for name, value in table.items() if value is not None]
+        outer = _thread.running
         try:
-            for table, name, value in held:
-                table[name] = self.tp_local(name, value)
+            _thread.running = (*outer, self, *[child for child in self.children() if isinstance(child, PASSIVE)])
             return super().forward(*args, **kwargs)
         finally:
-            for table, name, value in held:
-                table[name] = value
+            _thread.running = outer
 
-    def tp_local(self, name: str, parameter: Tensor) -> Tensor:
-        if not self.tp_summed_over:
-            return local(parameter)
-        return pairs.sum_gradient(local(parameter), self.tp_summed_over)
+    def tp_running(self) -> bool:
+        return any([module is self for module in _thread.running])
+
+    def tp_local(self, parameter: Tensor) -> Tensor:
+        return pairs.sum_gradient(local(parameter), self.tp_summed_over) if self.tp_summed_over else local(parameter)
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        return self.tp_local(value) if isinstance(value, DTensor) and self.tp_running() else value
+
+    def named_parameters(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        for path, parameter in super().named_parameters("", *args, **kwargs):
+            child = path.rpartition(".")[0]
+            read_here = not child or isinstance(self._modules.get(child), PASSIVE)
+            plain = read_here and Replicated.tp_running(self)
+            yield f"{prefix}.{path}" if prefix else path, self.tp_local(parameter) if plain else parameter
 
 
 class ReplicatedLeaf(Replicated):
-    """A library's layer, which compiles without a break. It is traced with no write to the module, since compiled
-    activation checkpointing allows none.
+    """A library's layer, which compiles without a break. It is traced with no write to the thread's state either, since
+    compiled activation checkpointing allows none.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +68,30 @@ class ReplicatedLeaf(Replicated):
             return super(Replicated, self).forward(*args, **kwargs)
         return Replicated.forward(self, *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
-        traced = torch.compiler.is_dynamo_compiling() and isinstance(value, DTensor)
-        return self.tp_local(name, value) if traced else value  # type: ignore[arg-type]
+    def tp_running(self) -> bool:
+        return torch.compiler.is_dynamo_compiling() or Replicated.tp_running(self)
+
+
+class ReplicatedRNN(Replicated):
+    """PyTorch's RNNs compute from a list of their weights, which they would fill with one thread's plain tensors."""
+
+    @property
+    def _flat_weights(self) -> list[Any]:
+        if self.tp_running():
+            return [getattr(self, name) for name in self._flat_weights_names]
+        return vars(self)["_flat_weights"]
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Any]) -> None:
+        vars(self)["_flat_weights"] = weights
+
+    def _update_flat_weights(self) -> None:
+        if not self.tp_running():
+            super()._update_flat_weights()  # type: ignore[misc]
+
+
+def mixin_for(module: nn.Module) -> type[Replicated]:
+    if isinstance(module, nn.RNNBase):
+        return ReplicatedRNN
+    library = type(module).__module__.startswith(("torch.", "transformers."))
+    return ReplicatedLeaf if library and not list(module.children()) else Replicated
