@@ -40,7 +40,45 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causa
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, mask, p, causal, enable_gqa=k.shape[1] != q.shape[1])
+    return (_sdpa_on_cuda if q.is_cuda else _pytorch_sdpa)(q, k, v, mask, p, causal)
+
+
+def _pytorch_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool) -> Tensor:
+    if k.shape[1] == q.shape[1]:  # a branch, since compiled sizes may be symbolic and `enable_gqa` may not
+        return F.scaled_dot_product_attention(q, k, v, mask, p, causal)
+    return F.scaled_dot_product_attention(q, k, v, mask, p, causal, enable_gqa=True)
+
+
+def _sdpa_on_cuda(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool) -> Tensor:
+    """The CPU's result, from operands that a fused kernel accepts and that give NaN in none of them."""
+    # Only the flash kernel takes grouped heads on every card and version. The math kernel would store the scores.
+    # These are its conditions, since torch 2.11 cannot compile a call to `can_use_flash_attention`.
+    flash = mask is None and q.dtype.itemsize == 2 and q.shape[-1] <= 192
+    flash = flash and (torch.compiler.is_compiling() or torch.backends.cuda.flash_sdp_enabled())
+    if k.shape[1] != q.shape[1] and not flash:
+        k, v = [x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)]
+    if mask is None:
+        return _pytorch_sdpa(q, k, v, None, p, causal)
+    q, mask, empty = _open_masked_rows(q, mask.expand(-1, -1, -1, k.shape[2]))
+    # cuDNN's backward takes the missing half of a tile of 128 keys for scores of 0, which overflow if the real ones
+    # are all far below that. Masked keys fill the tile.
+    if torch.is_grad_enabled() and k.shape[2] % 128 == 64:
+        k, v = [F.pad(x, (0, 0, 0, 64)) for x in (k, v)]
+        mask = F.pad(mask, (0, 64), value=False if mask.dtype == torch.bool else -torch.inf)
+    # Fused kernels need a stride of 1 along the keys. PyTorch aligns the rows itself.
+    return _pytorch_sdpa(q, k, v, mask.contiguous(), p, causal).masked_fill(empty, 0)
+
+
+def _open_masked_rows(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives each query a key to attend to. Also returns which had none, `[..., queries, 1]`: their output is zero."""
+    if mask.dtype == torch.bool:
+        empty = ~mask.any(-1, keepdim=True)
+        return q, mask | empty, empty
+    # A row of large negative numbers is raised, which softmax ignores. Below -64 the subtraction is exact for every key
+    # that has any weight. Added to a number such as `finfo.min` the scores round away, as they do for a query of zeros.
+    peak = mask.detach().amax(-1, keepdim=True)
+    raised, empty = mask - peak.masked_fill(peak > -64, 0), peak.isneginf()
+    return q.masked_fill(peak.float() < -1e8, 0), raised.masked_fill(empty, 0), empty
 
 
 # A compiled graph cannot reseed a generator, so there the seeded core is an op, and its backward runs it again.
