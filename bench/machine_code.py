@@ -9,9 +9,10 @@ import triton
 import tp_triton as tp
 from bench import launches, results, sass
 from bench.results import Row
-from tp_triton.kernels.config import SMALL_BATCH, Card, defaults
+from tp_triton.kernels.config import SMALL_BATCH, Card
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.kernels.offline import CARDS, Launch, compiling_for
+from tp_triton.kernels.tilings import defaults
 from tp_triton.trace import GemmChoice
 
 _COUNTED = ("HGMMA", "UTCHMMA", "HMMA", "UTMALDG", "UTMASTG", "LDGSTS", "MUFU")

@@ -18,9 +18,9 @@ from bench.race import DTYPE, Contender, Rig, WrongResult, check, timings
 from bench.results import Row
 from bench.shapes import Shape, Sizes
 from tp_triton.compute.matmul import PLAIN
-from tp_triton.kernels.config import defaults
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.launch import describe, launch_gemm
+from tp_triton.kernels.tilings import defaults
 from tp_triton.nn.base import ParallelModule
 from tp_triton.schedule import profiles, tables
 

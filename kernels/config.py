@@ -1,6 +1,6 @@
-"""What a GEMM is (`Problem`), where it runs (`Card`), how it is tiled (`Config`), and the untuned choice of tiles."""
+"""What a GEMM is (`Problem`), where it runs (`Card`), and how it is tiled (`Config`)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -87,57 +87,3 @@ class Config:
 
 
 SMALL_BATCH = 64  # up to this many rows a GEMM is bound by reading its weight
-
-# Each tiling with its assumed rate against the largest. They only rank the tilings; `tp-triton tune` measures.
-_TMA = (
-    (Config(128, 256, 64, 8, 4, subtiles=4, tma=True), 1.0),
-    (Config(128, 128, 64, 8, 4, subtiles=2, tma=True), 0.85),
-    (Config(128, 64, 64, 4, 3, subtiles=2, tma=True), 0.6),
-)
-_POINTER = (  # with 8 warps, two blocks would not fit an SM's registers
-    (Config(128, 128, 32, 4, 4, subtiles=4, blocks_per_sm=2), 1.0),
-    (Config(128, 128, 32, 4, 3, subtiles=4, blocks_per_sm=2), 0.9),
-    (Config(64, 64, 32, 4, 3, blocks_per_sm=2), 0.6),
-)
-_NARROW = ((Config(64, 64, 32, 4, 3, subtiles=2, blocks_per_sm=2), 1.0),)  # fp32, and loads that cannot vectorise
-_LAST_RESORT = Config(32, 32, 16, 4, 2)
-
-
-def defaults(problem: Problem, card: Card, sms: int) -> list[Config]:
-    """Untuned configurations for `sms` free multiprocessors, best first. The last fits any card."""
-    fast = problem.aligned and problem.itemsize == 2
-    # Pointer loads are vectorised only along a side that Triton sees is a multiple of 16. Scalar ones need small tiles.
-    sides = (problem.k if problem.layout[0] == "N" else problem.m, problem.n if problem.layout[1] == "N" else problem.k)
-    vectorised = fast and sides[0] % 16 == sides[1] % 16 == 0
-    if problem.m <= SMALL_BATCH:
-        rows = max(16, 1 << (problem.m - 1).bit_length())
-        depths = (128, 64, 32) if vectorised else (32, 16)
-        ranked = [Config(rows, 64 // problem.ways, depth, 4, 4, blocks_per_sm=2) for depth in depths]
-    else:
-        # sm_120 has TMA, but neither the matrix instructions nor the shared memory that those tilings are for.
-        family = _TMA if fast and 90 <= card.capability < 120 else _POINTER if vectorised else _NARROW
-        rated = [(_adapted(config, problem), rate) for config, rate in family]
-        rated.sort(key=lambda entry: _relative_time(entry[0], problem, sms) / entry[1])
-        ranked = [config for config, _ in rated]
-    return [_fill_card(config, problem, sms) for config in ranked if config.fits(problem, card)] + [_LAST_RESORT]
-
-
-def _adapted(config: Config, problem: Problem) -> Config:
-    """Each change keeps a kernel within its registers, as `bench.machine_code` shows."""
-    if problem.dtype == "float32":
-        config = replace(config, block_k=16)
-    if problem.epilogue == "dgelu+gated" and config.subtiles == 4:
-        config = replace(config, subtiles=8)
-    return replace(config, block_n=config.block_n // problem.ways)
-
-
-def _relative_time(config: Config, problem: Problem, sms: int) -> int:
-    return cdiv(config.tiles(problem), sms) * config.block_m * config.block_n
-
-
-def _fill_card(config: Config, problem: Problem, sms: int) -> Config:
-    """Split K where a quarter of the SMs would idle, keeping 512 of K a split to pay for the second launch."""
-    tiles = max(1, config.tiles(problem))
-    if 4 * tiles > 3 * sms:
-        return config
-    return replace(config, split_k=max(1, min(sms * config.blocks_per_sm // tiles, problem.k // 512, 16)))

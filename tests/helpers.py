@@ -1,12 +1,16 @@
 """The two ways that results are judged: exactly, on small integers, and by the accuracy rule, on random data."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from tests.ranks import DEVICE
+from tp_triton.comm.groups import link_named
 from tp_triton.nn import reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -45,6 +49,25 @@ def from_all_ranks(tensor, mesh):
     everyone = [None] * mesh.size()
     dist.all_gather_object(everyone, tensor.detach().cpu(), group=mesh.get_group())
     return everyone
+
+
+@contextlib.contextmanager
+def fresh_mesh(mesh):
+    """The same ranks in a group of their own, with a new link, for a test that changes or breaks it."""
+    members, store = dist.get_process_group_ranks(mesh.get_group()), mesh.get_group().get_group_store()
+    name = f"fresh {members} {store.add(f'fresh/{mesh.get_local_rank()}', 1)}"
+    # `new_group` would need the workers that sit this test out.
+    with mock.patch.object(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name):
+        group = dist.new_group(members, use_local_synchronization=True)
+    try:
+        yield DeviceMesh.from_group(group, DEVICE)
+    finally:
+        dist.barrier(mesh.get_group())
+        dist.destroy_process_group(group)
+
+
+def profile_of(module):
+    return link_named(module.group).profile
 
 
 def on_whole_sequence(module, *arguments, call=None):

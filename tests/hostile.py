@@ -56,7 +56,7 @@ class Gpu(TorchDispatchMode):
         super().__init__()
         self.random = random.Random(seed)
         self.current = Stream(captured=True)
-        self.streams = Streams(self, Stream(), Stream())
+        self.streams = Streams(self, Stream())
         self.backend_stream = Stream() if seed % 2 else None  # as gloo does, half the runs send in the background
         self.blocks, self.live_bytes, self.peak_bytes = {}, 0, 0
 
@@ -74,7 +74,7 @@ class Gpu(TorchDispatchMode):
     @torch.no_grad()
     def drain(self):
         """Runs one stream as far ahead of the others as it may go, changing which at random."""
-        streams = [s for s in (self.current, self.streams.side, self.streams.link, self.backend_stream) if s]
+        streams = [s for s in (self.current, self.streams.link, self.backend_stream) if s]
         self.random.shuffle(streams)
         restless = self.random.choice([0, 0, 0.05, 0.5])
         while any(stream.tasks for stream in streams):

@@ -21,8 +21,9 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, settings
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton.comm import agreement
-from tp_triton.comm.link import Link, link_named
+from tp_triton import private
+from tp_triton.comm import collectives
+from tp_triton.comm import groups as links
 from tp_triton.compute import backend
 
 WORLD = 4
@@ -36,8 +37,11 @@ def kernels(fallback):
 
 
 def _all_gather(x, size, group):
-    link = link_named(group) if isinstance(group, str) else Link(group)
-    return link.run("all_gather", x.new_empty((size * x.shape[0], *x.shape[1:])), x.contiguous())
+    out = x.new_empty((size * x.shape[0], *x.shape[1:]))
+    collectives.start(
+        "all_gather", out, x.contiguous(), private.group_named(group) if isinstance(group, str) else group, int
+    )
+    return out
 
 
 def _serve(rank, port, folder, pipe, examples):
@@ -67,11 +71,11 @@ def _serve(rank, port, folder, pipe, examples):
             return
         try:
             torch.manual_seed(0)
-            agreed = {group: agreement._profiles[group] for group in groups.values() if group in agreement._profiles}
+            kept = {key: link for key, link in links._links.items() if link.group in groups.values()}
             with kernels(fallback):
                 getattr(importlib.import_module(module), name)(**arguments | {"mesh": meshes[arguments["mesh"]]})
             # Workers that sat this test out still remember, so a later test on more ranks would hang.
-            assert agreed.items() <= dict(agreement._profiles).items(), "the test undid a group's agreement"
+            assert kept.items() <= links._links.items(), "the test dropped a shared group's link"
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())

@@ -3,16 +3,15 @@
 import torch
 
 from tests.helpers import integers
-from tp_triton.comm import link as collectives
-from tp_triton.ops.block import block
-from tp_triton.ops.column import column
-from tp_triton.ops.mlp import Weights, mlp
-from tp_triton.ops.options import Options
-from tp_triton.ops.row import row
+from tp_triton.comm.groups import substitute
+from tp_triton.comm.link import Link
+from tp_triton.ops import block, column, mlp, row
+from tp_triton.ops.parallel import Parallel
+from tp_triton.ops.tensors import MLP, Block, Linear, Norm
 from tp_triton.schedule import profiles
 
 LAYERS = ["column", "row", "mlp", "block"]
-PROFILE = profiles.preset("nvlink", 2).encode()
+PROFILE = profiles.preset("nvlink", 2)
 COLLECTIVES = {
     "all_reduce": lambda mine: mine + mine.flip(-1),
     "all_gather": lambda mine: torch.cat([mine, 1 - mine]),
@@ -20,14 +19,14 @@ COLLECTIVES = {
 }
 
 
-class FormulaLink(collectives.Link):
+class FormulaLink(Link):
     """`deliver(collective, out, source)` decides when and how the result arrives."""
 
     def __init__(self, deliver):
-        super().__init__(None)
+        super().__init__(None, PROFILE)
         self.ranks, self.deliver = 2, deliver
 
-    def send(self, kind, out, source):
+    def send(self, kind, out, source, capped):
         return self.deliver(COLLECTIVES[kind], out, source)
 
 
@@ -37,9 +36,9 @@ def at_once(collective, out, source):
 
 class Scenario:
     def __init__(self, layer, sequence_parallel, chunks=3, reduce_dtype=None, tokens=6, size=8, dtype=torch.float32):
-        widths = (size,) * (2 if layer == "block" else 1)
+        widths = [size] * (2 if layer in ("block", "column") else 1)
         self.layer = layer
-        self.options = Options("formula", 2, PROFILE, chunks, sequence_parallel, reduce_dtype, widths, "relu", 1e-5)
+        self.parallel = Parallel("formula", 2, widths, chunks, sequence_parallel, reduce_dtype)
         own, stripe = (2, tokens, size), (2, tokens * (1 + sequence_parallel), size)
         linear = [(size, size), (size,)]
         shapes = {
@@ -50,17 +49,25 @@ class Scenario:
         }
         self.tensors = [integers(*shape, dtype=dtype, most=1) for shape in shapes[layer]]
 
-    def run(self, deliver=at_once):
+    def call(self, x, *rest):
+        if self.layer == "block":
+            scale, shift, attended, *rest = rest
+        linears = [Linear(*pair) for pair in zip(rest[::2], rest[1::2])]
+        if self.layer == "column":
+            sharded = [column.SHARDED] * 2
+            return torch.add(*column.column(x, tuple(linears), column.Settings(self.parallel, sharded, sharded, None)))
+        if self.layer == "row":
+            return row.row(x, *linears, self.parallel)
+        if self.layer == "mlp":
+            return mlp.mlp(x, MLP(*linears), mlp.Settings(self.parallel, "relu"))
+        weights = Block(linears[0], Norm(scale, shift), MLP(*linears[1:]))
+        return block.block(x, attended, weights, block.Settings(self.parallel, "relu", 1e-5, False))
+
+    def run(self, deliver=at_once, serial=False):
         """The inputs are made just before the call, and the results read just after it, on the caller's stream."""
-        x, *rest = inputs = [(tensor + 0).requires_grad_() for tensor in self.tensors]
-        with collectives.substitute("formula", FormulaLink(deliver)):
-            if self.layer == "column":
-                y = torch.add(*column(x, rest, self.options))
-            elif self.layer == "row":
-                y = row(x, *rest, self.options)
-            elif self.layer == "mlp":
-                y = mlp(x, Weights(*rest), self.options)
-            else:
-                y = block(x, rest[:2], rest[2], rest[3:], self.options)
+        inputs, link = [(tensor + 0).requires_grad_() for tensor in self.tensors], FormulaLink(deliver)
+        link.serial = serial
+        with substitute("formula", link):
+            y = self.call(*inputs)
             seen = y.detach() + 0
             return [seen, *(grad + 0 for grad in torch.autograd.grad(y, inputs, seen.sign()))]

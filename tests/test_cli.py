@@ -13,7 +13,7 @@ from tests.ranks import DEVICE
 from tp_triton.cli import check, ranks
 from tp_triton.cli.main import main
 from tp_triton.models.sizes import Sizes
-from tp_triton.ops import flow
+from tp_triton.ops import mlp
 from tp_triton.tuning.shard import Shard
 
 BACKEND = "triton-cuda" if DEVICE == "cuda" else "triton-interpreter"
@@ -79,14 +79,14 @@ def test_check_passes_on_uneven_shards(mesh):
 @pytest.mark.parametrize("factor", [1.1, torch.nan])
 def test_check_fails_on_one_ranks_wrong_gradient(mesh, factor):
     """The fault is in rank 1's copy of a replicated bias, which rank 0 never sees."""
-    right = flow.Flow.weight_gradients
+    right = mlp.bias_gradient
 
-    def wrong(self, grad, x, d_weight, d_bias=None):
-        right(self, grad, x, d_weight, d_bias)
-        if d_bias is not None and self.link.rank == 1:
-            d_bias *= factor
+    def wrong(grad, d):
+        right(grad, d)
+        if d.bias is not None and mesh.get_local_rank() == 1:
+            d.bias.mul_(factor)
 
-    with mock.patch.object(flow.Flow, "weight_gradients", wrong):
+    with mock.patch.object(mlp, "bias_gradient", wrong):
         report = check.on_ranks(None, "bfloat16", mesh)
     assert [name for name, error in report["checks"]["MLP"]["errors"].items() if not error["passed"]] == [
         "fc2.bias.grad"

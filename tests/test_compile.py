@@ -20,7 +20,8 @@ from tests.helpers import (
 )
 from tests.test_mlp import integer_pair
 from tp_triton.nn import reference
-from tp_triton.ops.options import Options
+from tp_triton.ops import column, flat
+from tp_triton.ops.parallel import Parallel
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -49,7 +50,7 @@ def test_the_inside_of_an_op_is_never_compiled():
     def given_up():
         return torch.ops.tp_triton.column.default([x, weight, None], False, *options)
 
-    options = tuple(Options())
+    options = flat.flatten(column.Settings(Parallel("", 1, [3]), [-1], [-1]))
     torch.compiler.reset()
     (y,) = torch.compile(lambda: given_up(), backend=lambda graph, _: graphs.append(graph) or graph)()
     assert_equal(y, x @ weight.T)
@@ -123,6 +124,6 @@ def test_opcheck_on_every_op(mesh):
         seeded = [q, q + 1, q + 2, None], [True, True, True, False], torch.tensor([1]), 0.5, True
         ops.seeded_attention_backward(ops.seeded_attention(*seeded), *seeded)
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tp_triton::")}
-    assert {op.name() for op in calls} == defined
+    assert {op.name().removesuffix(".ordered") for op in calls} == {name.removesuffix(".ordered") for name in defined}
     for op, arguments in calls.items():
         torch.library.opcheck(op, arguments)

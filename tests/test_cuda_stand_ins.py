@@ -1,5 +1,6 @@
 """The lines that only CUDA reaches, with `torch.cuda` replaced by mocks that keep its signatures."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -12,16 +13,17 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import tp_triton as tp
-from tests.helpers import assert_equal, integers, mlp_pair
-from tests.scenarios import FormulaLink, Scenario, at_once
-from tp_triton.comm import agreement, pipeline
-from tp_triton.comm import link as collectives
+from tests.helpers import DEVICE, assert_equal, assert_exactly_dense, fresh_mesh, integers, mlp_pair
+from tests.hostile import Gpu
+from tests.scenarios import FormulaLink, at_once
+from tests.test_mlp import integer_pair
+from tp_triton.comm import collectives, pipeline
+from tp_triton.comm.groups import link_named
 from tp_triton.compute import matmul
-from tp_triton.compute.backend import FALLBACK, backend_for
+from tp_triton.compute.backend import backend_for
 from tp_triton.kernels import device
 from tp_triton.kernels.config import Card, Config
 from tp_triton.kernels.launch import describe
-from tp_triton.ops import checks, flow
 from tp_triton.ops.dropout import seeded
 from tp_triton.schedule import tables
 
@@ -65,33 +67,45 @@ def test_a_launch_is_guarded_and_each_thread_gets_a_context_once():
     assert set_device.call_args_list == [mock.call(SECOND)] * 2
 
 
-def test_the_link_stream_has_priority_and_is_on_the_tensors_device():
-    with mock.patch.object(torch.cuda, "Stream") as stream:
-        assert pipeline.streams_for.__wrapped__(SECOND).api is torch.cuda
-    assert stream.call_args_list == [mock.call(SECOND), mock.call(SECOND, priority=-1)]
+@pytest.mark.fallback
+@pytest.mark.skipif(DEVICE == "cuda", reason="the real thing runs in every other test")
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_collectives_in_their_cuda_form_leave_nothing_to_wait_for(mesh, sequence_parallel):
+    """On CUDA a collective is ordered by its stream, which for gloo on the CPU means that it has ended."""
+    ours, dense = integer_pair(mesh, 10, chunks=3, sequence_parallel=sequence_parallel)
+    start, started = collectives.start, []
+
+    def as_on_cuda(*arguments):
+        with mock.patch.object(torch.Tensor, "is_cuda", True):
+            started.append(start(*arguments))
+
+    with mock.patch.object(collectives, "start", as_on_cuda):
+        assert_exactly_dense(ours, dense, integers(2, 6, 8))
+    assert started and not any(started)
 
 
-def test_a_cuda_collective_goes_on_the_current_stream():
-    with mock.patch.object(torch.distributed, "all_reduce", autospec=True) as all_reduce:
-        collectives.Link(None).send("all_reduce", tensor := SimpleNamespace(is_cuda=True), tensor)
-    all_reduce.assert_called_once_with(tensor, group=None, async_op=False)
+@pytest.mark.fallback
+def test_transfers_go_on_one_lasting_stream_that_outranks_the_callers():
+    gpu, made = Gpu(0), []
+
+    def new_stream(device, priority=0):
+        made.append((device, priority))
+        return gpu.streams.link
+
+    with (
+        mock.patch.multiple(torch.cuda, Stream=new_stream, current_stream=gpu.current_stream, stream=gpu.stream),
+        mock.patch.object(pipeline, "streams_for", functools.cache(pipeline.streams_for.__wrapped__)),
+    ):
+        seen, x = [], torch.ones(2, 2)
+        for _ in range(2):
+            runner = pipeline.Pipeline(FormulaLink(lambda *_: seen.append(gpu.current)), SECOND)
+            runner.run([iter([pipeline.Transfer("all_reduce", row, row)]) for row in x])
+    assert seen == [gpu.streams.link] * 4 and made == [(SECOND, -1)]
 
 
 def test_a_column_slice_is_never_sent():
     with pytest.raises(ValueError, match="contiguous"):
         FormulaLink(at_once).run("all_reduce", torch.ones(2, 4)[:, :2])
-
-
-@pytest.mark.fallback
-def test_gemms_leave_the_link_its_sms_only_while_it_runs():
-    spared = []
-    with (
-        mock.patch.object(torch.Tensor, "is_cpu", False),
-        mock.patch.object(checks, "backend_for", lambda _: FALLBACK),
-        mock.patch.object(flow, "matmul", lambda *arguments: spared.append(arguments[-1])),
-    ):
-        Scenario("mlp", False, chunks=2).run()
-    assert spared == [0, 0, 16, 16] + [0, 0, 0] + [16] * 3  # forward, the input's gradient, the weights'
 
 
 def test_cublas_is_passed_over_beside_the_link_and_for_a_wider_output(cache):
@@ -137,22 +151,24 @@ def test_attention_dropout_reseeds_its_own_device_and_refuses_a_capture():
 
 
 def test_on_gpus_only_a_groups_first_sequence_is_compared(mesh):
-    link, sliced = collectives.link_named(tp.ParallelMLP(4, mesh=mesh).group), SimpleNamespace(is_cuda=True)
-    agreement._compared.discard(link.group)
-    with mock.patch.object(agreement, "exchange", wraps=agreement.exchange) as exchange:
-        for _ in range(3):
-            agreement.compare(link, "mlp", {"tokens": 3}, {}, sliced)
-    assert exchange.call_count == 1
+    with fresh_mesh(mesh) as fresh:
+        link, sliced = link_named(tp.ParallelMLP(4, mesh=fresh).group), SimpleNamespace(is_cuda=True)
+        with pytest.raises(ValueError, match="disagree on tokens in mlp"):
+            link.compare("mlp", {"tokens": link.rank}, {}, sliced)
+        if link.rank == 0:  # it would wait for the other rank, if it compared
+            link.compare("mlp", {"tokens": 3}, {}, sliced)
 
 
-def test_debug_mode_refuses_a_capture():
+@pytest.mark.fallback
+def test_debug_mode_refuses_a_capture(mesh):
+    ours, _ = mlp_pair(mesh)
     with (
         mock.patch.dict(os.environ, {"TP_TRITON_DEBUG": "1"}),
         cuda("is_initialized", return_value=True),
         cuda("is_current_stream_capturing", return_value=True),
         pytest.raises(RuntimeError, match="CUDA graph"),
     ):
-        agreement.compare(SimpleNamespace(group="a group"), "mlp", {}, {})
+        ours(integers(2, 16))
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_as_dense, block_pair, mlp_pair, randn
-from tp_triton.ops import pairs
 
 pytestmark = pytest.mark.fallback
 debug = mock.patch.dict(os.environ, {"TP_TRITON_DEBUG": "1"})
@@ -54,11 +53,3 @@ def test_a_rank_that_never_arrives_is_named(mesh):
         with debug, patience, pytest.raises(RuntimeError, match=r"ranks \[1, 2, 3\] did not reach mlp within 0.2 s"):
             mlp(randn(2, 4))
     dist.destroy_process_group(group)
-
-
-@pytest.mark.skipif(DEVICE == "cuda", reason="a device assertion ends the process")
-def test_tagged_gradients_that_cross_are_an_error_even_outside_debug_mode(mesh):
-    group, x = mesh.get_group().group_name, torch.ones(2, 3, dtype=torch.bfloat16, requires_grad=True)
-    assert (torch.autograd.grad(pairs.sum_gradient(x, group, 2**32 - 1).sum(), x)[0] == 2).all()
-    with pytest.raises(RuntimeError, match="different orders"):
-        pairs.sum_gradient(x, group, 5 + mesh.get_local_rank()).sum().backward()

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,13 +12,13 @@ import torch
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal
 from tests.hostile import NEVER_RECORDED, Gpu, OrderingError
-from tests.scenarios import COLLECTIVES, LAYERS, FormulaLink, Scenario
-from tp_triton.comm import link as collectives
+from tests.scenarios import COLLECTIVES, LAYERS, PROFILE, FormulaLink, Scenario, at_once
 from tp_triton.comm import pipeline
-from tp_triton.comm.pipeline import HAND_OVER, Needed, Transfer
-from tp_triton.ops import flow
-from tp_triton.ops.mlp import mlp
-from tp_triton.schedule import cost, profiles
+from tp_triton.comm.groups import substitute
+from tp_triton.comm.pipeline import Transfer
+from tp_triton.ops import flow, mlp
+from tp_triton.schedule import chunks, cost
+from tp_triton.schedule.work import Needed, Work
 
 pytestmark = [
     pytest.mark.fallback,
@@ -29,14 +30,13 @@ SEEDS = range(12)
 @contextlib.contextmanager
 def on(gpu):
     with mock.patch.object(pipeline, "streams_for", lambda device: gpu.streams), gpu:
-        yield flow.Pipeline(FormulaLink(gpu.send).start, torch.device("cpu"))
+        yield flow.Pipeline(FormulaLink(gpu.send), torch.device("cpu"))
     gpu.drain()
 
 
 def check_layer(seed, *arguments, **options):
     scenario = Scenario(*arguments, **options)
-    with mock.patch.object(flow.Pipeline, "run", flow.Pipeline.run_serial):
-        serial = scenario.run()
+    serial = scenario.run(serial=True)
     assert all(tensor.isfinite().all() for tensor in serial)
     with on(gpu := Gpu(seed)):
         found = scenario.run(gpu.send)
@@ -48,6 +48,7 @@ def check_dropped_references(seed):
     x, out = torch.arange(8.0).view(4, 2), torch.zeros(4, 4)
 
     def program(row):
+        runner.before_gemm()
         yield Transfer("all_gather", out[row], x[row] + 1, Needed.LAST)
 
     with on(Gpu(seed)) as runner:
@@ -60,6 +61,7 @@ def check_an_error_in_flight(seed):
     """The buffers are freed as soon as the error is out, so the caller's stream must be behind all that uses them."""
 
     def program(buffer, row):
+        runner.before_gemm()
         if row == 2:
             raise MemoryError
         yield Transfer("all_reduce", part := buffer[row].fill_(1), part, Needed.LAST)
@@ -74,34 +76,12 @@ def check_an_error_in_flight(seed):
     assert_equal(seen[:2], torch.full((2, 2), 2.0))
 
 
-def check_turns(seed, hand_over=True):
-    """A chunk starts only once the one before has reached its last GEMM."""
-    gpu, log = Gpu(seed), []
-
-    def program(number):
-        gpu.defer(log.append, f"first {number}")
-        if hand_over:
-            yield HAND_OVER
-        gpu.defer(log.append, f"last {number}")
-
-    with on(gpu) as runner:
-        runner.run([program(number) for number in range(4)])
-    assert [step for step in log if "first" in step] == [f"first {number}" for number in range(4)]
-    return log
-
-
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_any_legal_order_gives_the_serial_result(layer, sequence_parallel):
     for seed in SEEDS:
         wider = dict(dtype=torch.bfloat16, reduce_dtype=torch.float32) if seed % 3 == 0 else {}
         check_layer(seed, layer, sequence_parallel, chunks=1 + seed % 5, **wider)
-
-
-def test_a_chunk_may_start_beside_the_last_gemm_before_it_and_no_sooner():
-    logs = [check_turns(seed) for seed in SEEDS]
-    assert all(check_turns(seed, hand_over=False) == sorted(logs[0], key=lambda step: step[-1]) for seed in SEEDS)
-    assert any(log.index("first 1") < log.index("last 0") for log in logs)
 
 
 def mutants():
@@ -114,8 +94,10 @@ def mutants():
                 instead = "None"
             elif name == "record_event":
                 instead = "NEVER_RECORDED"
-            elif name == "_Flight":
-                instead = ast.unparse(node).replace("transfer", "transfer._replace(out=None, source=None)")
+            elif ast.unparse(node) == "self._flying.append(flight)":
+                instead = (
+                    f"({ast.unparse(node)}, setattr(flight, 'transfer', Transfer('', 0, 0, flight.transfer.needed)))"
+                )
             else:
                 continue
             line = lines[node.lineno - 1]
@@ -129,8 +111,6 @@ def check_all(source):
     exec(source, scope)
     with mock.patch.object(flow, "Pipeline", scope["Pipeline"]):
         for seed in SEEDS:
-            check_turns(seed)
-            check_turns(seed, hand_over=False)
             check_dropped_references(seed)
             check_an_error_in_flight(seed)
             for layer, sequence_parallel, chunks in [("mlp", True, 2), ("column", True, 2), ("mlp", False, 1)]:
@@ -152,14 +132,70 @@ def test_the_stand_in_refuses_a_host_wait():
         torch.ones(1).item()
 
 
+def traced(scenario):
+    """The call's schedules; and forward and backward, each GEMM's size and SMs, and each transfer's kind and bytes."""
+    gemms = []
+
+    def matmul(a, b, out, epilogue, b_up, spare_sms, launch=flow.matmul):
+        launch(a, b, out, epilogue, b_up, 0)
+        gemms.append((sorted([*a.shape, b.shape[1] * (1 + (b_up is not None))]), PROFILE.sms - spare_sms))
+
+    with (
+        mock.patch.object(flow, "matmul", matmul),
+        mock.patch.object(flow, "_shares_sms", lambda tensor: True),
+        tp.explain() as trace,
+    ):
+        scenario.run()
+    return trace, gemms
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_the_cost_model_plays_the_order_that_the_pipeline_issues(sequence_parallel):
-    with tp.explain() as trace:
-        Scenario("block", sequence_parallel, tokens=7).run()
-    sizes = [size * (1 + sequence_parallel) for size in trace.schedules[0].sizes]
-    work = cost.Work("block", 8, (8, 8), 2, True, sequence_parallel, 4, 4)
-    spans = [span for span in cost.timeline(work, sizes, profiles.preset("nvlink", 2)) if span.lane == "link"]
-    assert [c.nbytes for c in trace.collectives[: len(spans)]] == [sizes[span.chunk] * 8 * 4 for span in spans]
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_cost_model_plays_the_gemms_and_transfers_that_the_pipeline_issues(layer, sequence_parallel, count):
+    scenario = Scenario(layer, sequence_parallel, count, tokens=7)
+    trace, gemms = traced(scenario)
+    work = Work(layer, 8, tuple(scenario.parallel.widths), 2, layer in ("mlp", "block"), sequence_parallel, 4, 4)
+    forward, backward = ([size * work.slices for size in choice.sizes] for choice in trace.schedules)
+    beside, modelled, messages = chunks.plan_backward(work, 14, count, PROFILE).beside, [], []
+    with (
+        mock.patch.object(cost, "gemm_us", lambda m, n, k, _, sms, __: modelled.append((sorted([m, n, k]), sms)) or 1),
+        mock.patch.object(type(PROFILE), "link_us", lambda _, *message: messages.append(message) or 1),
+    ):
+        cost.timeline(work, forward, PROFILE)
+        cost.timeline(work, backward, PROFILE, beside)
+    assert modelled == gemms
+    norms_gradients = ("all_reduce", 2 * 8 * 4)
+    assert messages == [message for message in trace.collectives if message != norms_gradients]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_a_transfer_is_capped_exactly_when_a_gemm_runs_beside_it(layer, sequence_parallel, count):
+    """Beside it means launched after it, and before the wait for it. Such a GEMM leaves SMs free, and no other does."""
+    flights, gemms = [], []
+
+    def send(self, kind, out, source, capped):
+        at_once(COLLECTIVES[kind], out, source)
+        flights.append(flight := SimpleNamespace(capped=capped, gemms=0, flying=True))
+        return SimpleNamespace(wait=lambda: setattr(flight, "flying", False))
+
+    def matmul(a, b, out, epilogue, b_up, spare_sms):
+        flying = [flight for flight in flights if flight.flying]
+        gemms.append((spare_sms, PROFILE.link_sms if flying else 0))
+        for flight in flying:
+            flight.gemms += 1
+
+    with (
+        mock.patch.object(FormulaLink, "send", send),
+        mock.patch.multiple(flow, matmul=matmul, _shares_sms=torch.is_tensor),
+    ):
+        Scenario(layer, sequence_parallel, count).run()
+    assert all(spared == wanted for spared, wanted in gemms)
+    assert [flight.capped for flight in flights] == [flight.gemms > 0 for flight in flights]
+    assert not any(flight.flying for flight in flights)
+    assert count == 1 or any(flight.capped for flight in flights)
 
 
 def test_inference_holds_one_chunk_of_the_hidden_stripe():
@@ -167,8 +203,8 @@ def test_inference_holds_one_chunk_of_the_hidden_stripe():
     scenario = Scenario("mlp", False, chunks=8, tokens=32, size=4)
     weights = layer._weights()
     gpu = Gpu(0)
-    with on(gpu), torch.no_grad(), collectives.substitute("formula", FormulaLink(gpu.send)):
-        mlp(x, weights, scenario.options)
+    with on(gpu), torch.no_grad(), substitute("formula", FormulaLink(gpu.send)):
+        mlp.mlp(x, weights, mlp.Settings(scenario.parallel, "relu"))
     stripe = 64 * 1000 * 4
     assert stripe / 8 <= gpu.peak_bytes < 3.2 * stripe / 8  # the fallback has two temporaries that the kernel does not
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -7,13 +8,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tp_triton as tp
-from tests.helpers import assert_exactly_dense, integers
+from tests.helpers import assert_exactly_dense, fresh_mesh, integers
 from tests.test_mlp import integer_pair
-from tp_triton.comm import agreement
 from tp_triton.kernels.config import Card
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import profiles
-from tp_triton.schedule.cost import Work, total_us
+from tp_triton.schedule.cost import best_backward, timeline, total_us
+from tp_triton.schedule.work import Work
 from tp_triton.sharding import Split
 
 NVLINK = profiles.preset("nvlink", 8)
@@ -84,6 +85,44 @@ def test_a_measured_schedule_overrules_the_model_and_survives_encoding():
     assert schedule.plan(HEADLINE, 8190, None, profile).sizes == (8000, 190)
 
 
+@given(works, st.integers(1, 40000), links)
+def test_a_training_step_never_expects_a_loss_and_both_passes_share_their_chunks(work, tokens, profile):
+    def step_us(sizes):
+        sizes = [size * work.slices for size in sizes]
+        return total_us(work, sizes, profile) + best_backward(work, sizes, profile)[0]
+
+    forward, backward = (
+        schedule.plan(work, tokens, None, profile, True),
+        schedule.plan_backward(work, tokens, None, profile),
+    )
+    assert backward.sizes == (forward.sizes if work.sequence_parallel else (tokens,))
+    assert not work.sequence_parallel or step_us(forward.sizes) <= step_us([tokens])
+
+
+@pytest.mark.parametrize(("link_us", "beside"), [(1.0, 0), (600.0, 1), (5000.0, 2)])
+def test_only_as_many_weight_gradients_give_up_sms_as_the_transfer_needs(link_us, beside):
+    """Each takes about 900 us beside the link, and 800 alone."""
+    profile = replace(NVLINK, all_reduce=((1, link_us), (2**40, link_us + 1)))
+    assert schedule.plan_backward(HEADLINE, 8192, None, profile).beside == beside
+
+
+def test_the_norms_and_adds_are_counted():
+    """128 MiB a tensor at 3000 GB/s. Forward, the norm moves four and the closing add three; backward, the norm four."""
+    block, tensor_us = Work("block", 8192, (1024, 4096), 8), 2**27 / 3e6
+    parts = [Work("row", 8192, (1024,), 8), HEADLINE]
+    for beside, kernels, tensors in [(None, 2, 7), (0, 1, 4)]:
+        apart = sum(total_us(part, [8192], NVLINK, beside) for part in parts)
+        assert total_us(block, [8192], NVLINK, beside) - apart == pytest.approx(3 * kernels + tensors * tensor_us)
+
+
+@given(works, st.lists(st.integers(1, 3000), min_size=1, max_size=5), st.none() | st.integers(0, 3))
+def test_there_is_one_compute_stream_and_one_link(work, sizes, beside):
+    spans = timeline(work, sizes, NVLINK, beside)
+    for lane in ("compute", "link"):
+        own = [span for span in spans if span.lane == lane]
+        assert all(before.end_us <= after.start_us for before, after in pairwise(own))
+
+
 def test_the_curves():
     assert [NVLINK.link_us("all_reduce", mib * 2**20) for mib in (64, 96, 1024)] == [348, 497, 4810]
     assert NVLINK.link_us("all_gather", 2**20) == 29
@@ -98,10 +137,8 @@ def test_the_curves():
 def test_ranks_with_uneven_shards_and_other_profiles_cut_alike(mesh, sequence_parallel):
     slow = replace(profiles.flat_link(1e-3, 1.0, 3, "the first rank's"), tflops=1e-3, sms=2, link_sms=0)
     assumed = mock.patch.object(profiles, "assumed", lambda *_: NVLINK if mesh.get_local_rank() else slow)
-    with assumed, mock.patch.object(agreement, "_profiles", {}):
-        ours, dense = integer_pair(mesh, 7, sequence_parallel=sequence_parallel)
-    with tp.explain() as trace:
-        assert_exactly_dense(ours, dense, integers(2, 600, 8))
+    with assumed, fresh_mesh(mesh) as fresh, tp.explain() as trace:
+        assert_exactly_dense(*integer_pair(fresh, 7, sequence_parallel=sequence_parallel), integers(2, 600, 8))
     assert len(trace.schedules[0].sizes) > 1 and "the first rank's" in trace.schedules[0].reason
 
 

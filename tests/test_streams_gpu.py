@@ -10,7 +10,6 @@ import torch
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal, integers, mlp_pair, randn
 from tests.scenarios import LAYERS, Scenario, at_once
-from tp_triton.comm import pipeline
 from tp_triton.ops import flow
 
 CUDA = DEVICE == "cuda"
@@ -31,11 +30,6 @@ def slowly(collective, out, source):
     out.copy_(result)
 
 
-def serial(scenario):
-    with mock.patch.object(pipeline.Pipeline, "run", pipeline.Pipeline.run_serial):
-        return scenario.run()
-
-
 @contextlib.contextmanager
 def delayed_gemms():
     def matmul(a, b, out, epilogue, b_up, spare_sms, launch=flow.matmul):
@@ -50,7 +44,7 @@ def delayed_gemms():
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_on_a_users_stream_with_delays_a_slow_link_and_reused_memory(layer, sequence_parallel):
     scenario = Scenario(layer, sequence_parallel, **SIZES)
-    expected, stream, runs = serial(scenario), streams.Stream(), []
+    expected, stream, runs = scenario.run(serial=True), streams.Stream(), []
     stream.wait_stream(streams.current_stream())
     with streams.stream(stream), delayed_gemms():
         for run in range(200 if CUDA else 2):

@@ -10,9 +10,10 @@ import torch
 import tp_triton as tp
 from tests.helpers import assert_equal, integers
 from tests.ranks import DEVICE
-from tp_triton.kernels.config import Config, Problem, defaults
+from tp_triton.kernels.config import Config, Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
+from tp_triton.kernels.tilings import defaults
 from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import processes
 

@@ -11,13 +11,14 @@ import pytest
 import torch
 
 import tp_triton as tp
-from tests.helpers import randn
+from tests.helpers import profile_of, randn
 from tests.ranks import DEVICE
 from tp_triton.cli import tune as command
 from tp_triton.cli.main import main
-from tp_triton.kernels.config import Config, Problem, defaults
+from tp_triton.kernels.config import Config, Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
+from tp_triton.kernels.tilings import defaults
 from tp_triton.models.sizes import Sizes
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import profiles, tables
@@ -52,7 +53,7 @@ def block_gemms(sizes, tokens, mesh=None, **options):
             module(x).backward(torch.ones_like(x))
             with torch.no_grad():
                 module(x)
-    return trace.gemms, block.profile
+    return trace.gemms, profile_of(block)
 
 
 @pytest.mark.parametrize("sizes", [GPT, LLAMA], ids=["gpt", "llama"])
@@ -70,7 +71,7 @@ def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel):
     sizes = Sizes(384, 257, 3, 1, 128, 1, 0, "silu", True, False, "rms")  # the two ranks' widths have other keys
     gemms, profile = block_gemms(sizes, 512 // (1 + sequence_parallel), mesh, sequence_parallel=sequence_parallel)
     shard = Shard(sizes, 2, torch.bfloat16, sequence_parallel)
-    found = tuner.problems(shard, [512], CARD, profiles.decode(profile))
+    found = tuner.problems(shard, [512], CARD, profile)
     assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} < set(found)
 
 
@@ -102,6 +103,14 @@ def test_candidates_fit_the_card_and_start_with_the_default(card, dtype, m, ways
     assert found[0] == defaults(problem, card, card.sms)[0]
     assert 1 < len(found) <= 36 and all(config.fits(problem, card) for config in found)
     assert any(config.split_k > 1 for config in found) == (m <= 64)
+
+
+@pytest.mark.parametrize("m", [16, 8192])
+def test_sm120_is_tuned_as_the_other_cards_with_its_memory_and_instructions(m):
+    problem, card = Problem(m, 4096, 8192, "bfloat16", "NT"), CARDS["sm120"]
+    found = candidates(problem, card, card.sms)
+    assert len(found) >= 8 and not any(config.tma for config in found)
+    assert found == candidates(problem, card._replace(capability=89), card.sms)
 
 
 @pytest.mark.parametrize("fault", ["writes nothing", "is wrong", "raises"])

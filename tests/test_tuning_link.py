@@ -13,7 +13,8 @@ import tp_triton as tp
 from tests.helpers import randn
 from tests.ranks import DEVICE
 from tp_triton.cli import tune as command
-from tp_triton.comm import agreement
+from tp_triton.comm import agreement, machine
+from tp_triton.comm.groups import link_named
 from tp_triton.kernels.config import Config
 from tp_triton.kernels.device import card_of
 from tp_triton.models.sizes import Sizes
@@ -45,11 +46,14 @@ def by_chunks(cost):
     return timer
 
 
+@contextmanager
 def layer_as_on_a_gpu(mesh, kind, *sizes, **options):
     """Only groups of GPUs read the table, and a group agrees once."""
-    with mock.patch.object(agreement, "card_of", lambda _: CARD), mock.patch.object(agreement, "_profiles", {}):
-        agreement.agreed_profile(mesh.get_group(), "cuda")
-        return kind(*sizes, mesh=mesh, device=DEVICE, **options)
+    layer = kind(*sizes, mesh=mesh, device=DEVICE, **options)
+    with mock.patch.object(machine, "card_of", lambda _: CARD):
+        profile = machine.agreed_profile(mesh.get_group(), "cuda")
+    with link_named(layer.group).under(profile):
+        yield layer
 
 
 @pytest.mark.fallback
@@ -77,7 +81,8 @@ def test_the_slowest_rank_picks_the_schedule(mesh):
 def test_the_link_is_left_the_sms_that_the_slowest_rank_does_best_with(mesh):
     times, tried = {4: (90, 10), 8: (10, 80), 16: (60, 60), 24: (50, 40), 32: (55, 55)}, []
 
-    def call(shard, layer, inputs, group, profile):
+    def call(shard, layer, inputs, group):
+        profile = link_named(group).profile
         tried.append(profile.link_sms)
         return lambda: times[profile.link_sms][mesh.get_rank()]
 
@@ -123,8 +128,7 @@ def test_one_rank_with_a_table_and_one_without(mesh, holder, tmp_path):
                 tuner.problems(SHARD, [256], CARD, profile), tables.Tuned(Config(64, 64, 16, 4, 2), True)
             )
             tables.store(gemms, {tables.link_key(CARD, 2, 1): profile})
-        layer = layer_as_on_a_gpu(mesh, tp.ParallelMLP, 16, 32)
-        with tp.explain() as trace:
+        with layer_as_on_a_gpu(mesh, tp.ParallelMLP, 16, 32) as layer, tp.explain() as trace:
             layer(randn(256, 16).requires_grad_()).sum().backward()
     mine, theirs = agreement.exchange(mesh.get_group(), trace.collectives, "the test")
     assert mine == theirs and len(mine) == (3 if holder == 0 else 2)
@@ -141,9 +145,9 @@ def test_a_layer_then_takes_the_measured_schedule(mesh, sequence_parallel, tmp_p
         timer = by_chunks(lambda sizes: 100 / (1 + len(sizes)))
         report = command.on_ranks(SHARD._replace(sequence_parallel=sequence_parallel), [256], mesh, timer)
         dist.barrier(mesh.get_group())
-        block = layer_as_on_a_gpu(mesh, tp.ParallelBlock, 16, 2, 32, sequence_parallel=sequence_parallel)
+        built = layer_as_on_a_gpu(mesh, tp.ParallelBlock, 16, 2, 32, sequence_parallel=sequence_parallel)
         tokens = 256 // (1 + sequence_parallel)
-        with tp.explain() as trace, torch.no_grad():
+        with built as block, tp.explain() as trace, torch.no_grad():
             block(randn(1, tokens, 16))
     assert trace.schedules[-1] == ("block", (tokens // 2,) * 2, "measured fastest by tp-triton tune")
     assert all(gemm.reason.startswith("tuned") for gemm in trace.gemms if gemm.problem.n == 16)

@@ -1,18 +1,61 @@
 """Every private PyTorch name that the layers use, so that a new release has one file to break."""
 
 import copy
+import sys
+import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
+from torch._library.effects import EffectType
 from torch.distributed.tensor import DTensor
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import checkpoint
 
 
 def group_named(name: str) -> dist.ProcessGroup:
     return torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+class _Ranks(dict[int, int]):
+    """A dict that can be weakly referenced."""
+
+
+def when_destroyed(group: dist.ProcessGroup, callback: Callable[[], None]) -> None:
+    """`destroy_process_group` has no hook, but it drops the group's table of ranks, which nothing else holds."""
+    tables = dist.distributed_c10d._world.pg_group_ranks
+    if not isinstance(tables[group], _Ranks):
+        tables[group] = _Ranks(tables[group])
+    weakref.finalize(tables[group], callback).atexit = False
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """What carries the group's tensors on that device, from under the wrapper of TORCH_DISTRIBUTED_DEBUG."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def timeout_of(backend: Any) -> timedelta:
+    return backend.options._timeout
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def unregistered_group(backend: Any, store: dist.Store, device: torch.device, name: str) -> dist.ProcessGroup:
+    """A process group over `backend` that `torch.distributed` keeps no record of."""
+    group: Any = dist.ProcessGroup(store, backend.rank(), backend.size())
+    kind = getattr(dist.ProcessGroup.BackendType, backend.name().upper())
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device.type), kind, backend)
+    group._set_group_name(name)
+    return group
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -63,6 +106,50 @@ def never_compile(function: Callable[..., Any]) -> None:
     """`torch.compiler.disable`, as a mark on the function's code and not as a wrapper that each call pays for."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def constant_when_compiled(function: Callable[[], bool]) -> Callable[[], bool]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def compiling_a_checkpoint() -> bool:
+    """Whether Dynamo is tracing the inside of `torch.utils.checkpoint`."""
+    tracing = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = tracing and getattr(tracing.tls, "current_tx", None)
+    tracer = translator and translator.output.current_tracer
+    while tracer and tracer.source_target is not torch.ops.higher_order.tag_activation_checkpoint:
+        tracer = tracer.parent
+    return bool(tracer)
+
+
+def keep_in_order(op: Any, fake: Callable[..., Any]) -> None:
+    """Registers `fake`, and makes compiled code call `op` exactly when eager code would, relative to all such ops.
+
+    An ordered effect chains the calls, so that no pass can swap or delete one. The partitioner could still repeat one
+    for activation checkpointing, if this rank's backward pass needs its result. So it is marked as saved, in both of
+    the places that recomputation is decided in: the traced node's metadata, and a checkpoint's policy.
+    """
+
+    def saved_fake(*arguments: Any) -> Any:
+        if "recompute" in (meta := fx_traceback.get_current_meta()):
+            meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
+        return fake(*arguments)
+
+    def under_policy(mode: Any, *call: Any) -> Any:
+        policy = mode.policy_fn
+        if get_proxy_mode() is not None:  # an eager checkpoint repeats the same calls on every rank
+            mode.policy_fn = lambda *_, **__: checkpoint.CheckpointPolicy.MUST_SAVE
+        try:
+            return mode.__torch_dispatch__(*call)
+        finally:
+            mode.policy_fn = policy
+
+    torch.library.register_fake(op, saved_fake)
+    torch.library._register_effectful_op(op, EffectType.ORDERED)
+    torch.library.register_torch_dispatch(op, checkpoint._CachingTorchDispatchMode, under_policy)
 
 
 def profiling() -> bool:

@@ -38,7 +38,22 @@ class Collective(NamedTuple):
         return f"  {self.kind} {self.nbytes:,} bytes"
 
 
-Event = ScheduleChoice | GemmChoice | Collective
+class Overlapped(Collective):
+    """One that runs beside compute."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, beside compute"
+
+
+class Unfused(NamedTuple):
+    layer: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.layer}: not fused, so its parts run one by one ({self.reason})"
+
+
+Event = ScheduleChoice | GemmChoice | Collective | Unfused
 
 
 @dataclass(eq=False)
@@ -57,6 +72,10 @@ class Trace:
     def collectives(self) -> list[Collective]:
         return [event for event in self.events if isinstance(event, Collective)]
 
+    @property
+    def unfused(self) -> list[Unfused]:
+        return [event for event in self.events if isinstance(event, Unfused)]
+
     def __str__(self) -> str:
         return "\n".join(map(str, self.events))
 
@@ -66,7 +85,9 @@ open_traces: list[Trace] = []  # of the process, not of a thread: on CUDA, backw
 
 @contextmanager
 def explain() -> Iterator[Trace]:
-    """Records each schedule, GEMM and collective of the calls inside, in the order of issue. Print the result."""
+    """Records each schedule, GEMM and collective of the calls inside, in the order of issue, and each layer that was
+    not fused. Print the result.
+    """
     open_traces.append(trace := Trace())
     try:
         yield trace

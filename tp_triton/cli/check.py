@@ -12,14 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 import tp_triton as tp
 from tp_triton.cli import outcome, ranks, text
 from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, count
-from tp_triton.comm import agreement
+from tp_triton.comm.groups import link_named, locate
 from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.config import cdiv
 from tp_triton.models.io.files import locate_checkpoint, read_index
 from tp_triton.models.sizes import Sizes, model_sizes
 from tp_triton.nn import reference
 from tp_triton.schedule import chunks as schedule
-from tp_triton.schedule import profiles
 from tp_triton.tuning import link
 from tp_triton.tuning.shard import Shard
 from tp_triton.tuning.timer import time_us
@@ -70,7 +69,7 @@ def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh) -> dict[str, Any]:
 
 def overlap_gain(mesh: DeviceMesh, shard: Shard, tokens: int) -> list[dict[str, Any]]:
     """The schedule that `chunks=None` takes on this machine, against one chunk."""
-    profile = profiles.decode(agreement.agreed_profile(mesh.get_group(), mesh.device_type))
+    profile = link_named(locate(mesh)[0]).profile
     timer, rows = partial(time_us, device=mesh.device_type, graph=False), []
     for layer in ("mlp", "block"):
         chosen = schedule.plan(shard.work(layer), tokens, None, profile).sizes

@@ -60,20 +60,31 @@ def memory(shard: Shard, tokens: int) -> dict[str, int]:
 
 
 def forward(shard: Shard, tokens: int, profile: Profile) -> dict[str, Any]:
-    """The block's GEMMs and all-reduces. The attention core is left out, since it depends on the sequence's length."""
-    work, (q, kv, _) = shard.work("block"), shard.widths()
-    qkv_us = sum(cost.gemm_us(tokens, n, work.hidden, work.itemsize, profile.sms, profile)[0] for n in (q, kv, kv))
-    sizes, reason = schedule.plan(work, tokens, None, profile)
+    """All of a block but the attention core, whose time depends on the sequence's length."""
+    qkv, work = shard.work("column"), shard.work("block")
+    before_us = cost.elementwise_us(work.norm(2), tokens, profile) + cost.total_us(qkv, (tokens,), profile)
+    chosen = schedule.plan(work, tokens, None, profile)
     serial = cost.timeline(work, (tokens,), profile)
     busy = {lane: sum(s.end_us - s.start_us for s in serial if s.lane == lane) for lane in ("compute", "link")}
     return {
-        "compute_ms": (qkv_us + busy["compute"]) / 1e3,
+        "compute_ms": (before_us + busy["compute"]) / 1e3,
         "link_ms": busy["link"] / 1e3,
-        "serial_ms": (qkv_us + cost.total_us(work, (tokens,), profile)) / 1e3,
-        "overlapped_ms": (qkv_us + cost.total_us(work, sizes, profile)) / 1e3,
-        "chunks": list(sizes),
-        "reason": reason,
-        "timeline": [span._asdict() for span in cost.timeline(work, sizes, profile)],
+        "serial_ms": (before_us + cost.total_us(work, (tokens,), profile)) / 1e3,
+        "overlapped_ms": (before_us + cost.total_us(work, chosen.sizes, profile)) / 1e3,
+        "chunks": list(chosen.sizes),
+        "reason": chosen.reason,
+        "timeline": [span._asdict() for span in cost.timeline(work, chosen.sizes, profile)],
+    }
+
+
+def backward(shard: Shard, tokens: int, profile: Profile) -> dict[str, float]:
+    """Of the same parts, with every weight trained."""
+    works = shard.work("block"), shard.work("column")
+    # The first norm's backward kernel, and the add of the residual's gradient after it.
+    after_us = sum(cost.elementwise_us(works[0].norm(3), tokens, profile) for _ in range(2))
+    return {
+        "serial_ms": (after_us + sum(cost.total_us(work, (tokens,), profile, beside=0) for work in works)) / 1e3,
+        "overlapped_ms": (after_us + sum(cost.best_backward(work, (tokens,), profile)[0] for work in works)) / 1e3,
     }
 
 
@@ -112,6 +123,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
         "wire_ms": sent / gbps / 1e6,
         "memory_bytes": memory(shard, tokens),
         "modelled": modelled,
+        "modelled_backward": backward(shard, tokens, profile(shard.ranks)),
         "scaling": scaling,
         "warnings": warnings,
     }
@@ -138,11 +150,14 @@ def render(report: dict[str, Any]) -> str:
     ]
     if sizes["layers"] > 1:
         facts.insert(1, ("", f"{text.size(held['model_weights'])} for {sizes['layers']} layers and one embedding"))
+    back = report["modelled_backward"]
     times = [
         ("compute alone", f"{time['compute_ms']:.3g} ms"),
         ("link alone", f"{time['link_ms']:.3g} ms"),
         ("without overlap", f"{time['serial_ms']:.3g} ms"),
         ("with overlap", f"{time['overlapped_ms']:.3g} ms ({time['serial_ms'] / time['overlapped_ms']:.2f}x)"),
+        ("backward, without", f"{back['serial_ms']:.3g} ms"),
+        ("backward, with", f"{back['overlapped_ms']:.3g} ms ({back['serial_ms'] / back['overlapped_ms']:.2f}x)"),
     ]
     scaling: list[Any] = [("ranks", "weights a layer", "saved a layer", "forward, ms", "over one GPU")]
     for row in report["scaling"]:
@@ -152,7 +167,7 @@ def render(report: dict[str, Any]) -> str:
     parts = [
         f"Hidden {sizes['hidden']}, intermediate {sizes['intermediate']}, {sizes['heads']} heads, {report['tokens']} "
         f"tokens in {report['dtype']}, on {report['tp']} ranks\n{text.table(facts, '<<')}",
-        f"Modelled, not measured: a layer's forward pass without the attention core (H100s; {report['link']})\n"
+        f"Modelled, not measured: a layer without the attention core, forward first (H100s; {report['link']})\n"
         + text.table(times, "<<"),
         f"Modelled schedule from o_proj on, in chunks of {time['chunks']} tokens\n{_timeline(time['timeline'])}",
         f"Modelled on this link at other rank counts\n{text.table(scaling, '>>>>>')}",

@@ -1,21 +1,21 @@
 """Runs chunks so that one's transfer hides behind another's compute. It owns every stream, event and lifetime.
 
-A chunk's compute is a generator that launches kernels and yields a `Transfer` when it has something to send.
-Chunks alternate between two lanes, the caller's stream and a side stream, and transfers go on a third:
+A chunk's compute is a generator that launches kernels and yields a `Transfer` when it has something to send. All
+compute stays on the caller's stream, and transfers go on one other:
 
-    caller's stream   0: fc1 fc2        2: fc1 fc2
-    side stream                1: fc1 fc2        3: fc1 fc2
-    link stream                 send 0   send 1   send 2   send 3
+    caller's stream   0: fc1 fc2 | 1: fc1 fc2 | 2: fc1 fc2
+    link stream                  | send 0     | send 1     | send 2
 
-Memory needs no `record_stream`, given two rules. What a chunk allocates stays on its lane and dies with the chunk.
-What outlives a chunk is allocated before `run`, on the caller's stream.
-On the CPU the streams do nothing, and gloo's own threads give the overlap.
+A transfer is launched by whichever comes first: the next GEMM, which it then runs beside on a few SMs, or the wait for
+its result, in which case it has the card to itself.
+
+Memory needs no `record_stream`: all of it is allocated on the caller's stream, and a transfer's tensors are held until
+that stream has waited for it. On the CPU the streams do nothing, and gloo's own threads give the overlap.
 """
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,15 +23,8 @@ import torch
 from torch import Tensor
 
 from tp_triton import private
-from tp_triton.comm.link import Kind
-
-Communicate = Callable[[Kind, Tensor, Tensor], Any]  # `Link.start`
-
-
-class Needed(Enum):
-    NEXT = auto()  # by the chunk's next step
-    MEANWHILE = auto()  # only by `meanwhile`, so the chunk goes straight on
-    LAST = auto()  # by nothing but the chunk's tidying up, which can wait until all else is launched
+from tp_triton.comm.link import Link
+from tp_triton.schedule.work import Kind, Needed
 
 
 class Transfer(NamedTuple):
@@ -41,119 +34,107 @@ class Transfer(NamedTuple):
     needed: Needed = Needed.NEXT
 
 
-# A chunk yields this before its last GEMM, so that the next chunk may fill that GEMM's last wave. Any sooner and the
-# two would share the card, finish together, and leave nothing to hide the first one's transfer behind.
-HAND_OVER = None
-
-Program = Generator[Transfer | None, None, Any]
+Program = Generator[Transfer, None, Any]
 
 
 class Streams(NamedTuple):
     api: Any  # `torch.cuda`, or something with its `current_stream` and `stream`
-    side: Any
     link: Any
 
 
 @cache
 def streams_for(device: torch.device) -> Streams:
     if device.type != "cuda":
-        return Streams(torch.cpu, torch.cpu.Stream(), torch.cpu.Stream())
-    return Streams(torch.cuda, torch.cuda.Stream(device), torch.cuda.Stream(device, priority=-1))
+        return Streams(torch.cpu, torch.cpu.Stream())
+    return Streams(torch.cuda, torch.cuda.Stream(device, priority=-1))
 
 
-class _Flight(NamedTuple):
+@dataclass(eq=False)
+class _Flight:
     transfer: Transfer  # held, so that the allocator cannot hand out its tensors while the link uses them
-    work: Any
-    done: Any
+    ready: Any  # the event after the kernel that wrote the source
+    work: Any = None
+    done: Any = None
 
 
 @dataclass
 class _Chunk:
     index: int
     program: Program
-    lane: Any
     flight: _Flight | None = None
 
 
 class Pipeline:
-    def __init__(self, communicate: Communicate, device: torch.device) -> None:
-        self.communicate = communicate
-        self.device = device
-        self.in_flight = 0  # transfers started and not yet waited for
-        self._for_meanwhile: list[_Flight] = []
-        self._turn: Any = None  # the event after which the next chunk's kernels may start
+    def __init__(self, link: Link, device: torch.device) -> None:
+        self.link, self.device = link, device
+        self._queued: list[_Flight] = []  # yielded, and not yet launched
+        self._flying: list[_Flight] = []  # launched, and not yet waited for
 
-    def run_serial(self, programs: Sequence[Program], meanwhile: Callable[[], None] | None = None) -> None:
+    def run_serial(self, programs: Sequence[Program], beside: Sequence[Callable[[], None]] = ()) -> None:
         """The same work with no overlap, all on the caller's stream."""
         for program in programs:
-            for transfer in program:
-                if transfer and (work := self.communicate(*transfer[:3])):
-                    work.wait()
-        if meanwhile:
-            meanwhile()
+            for kind, out, source, _ in program:
+                self.link.run(kind, out, source)
+        for step in beside:
+            step()
 
-    def run(self, programs: Sequence[Program], meanwhile: Callable[[], None] | None = None) -> None:
-        """`meanwhile` runs after every chunk's compute and behind the last transfers. The host never waits on CUDA."""
-        self._streams = api, side, link = streams_for(self.device)
-        caller = api.current_stream(self.device)
-        chunks = [_Chunk(index, program, (caller, side)[index % 2]) for index, program in enumerate(programs)]
-        # Turns put every chunk behind the inputs. This is so that a graph capture takes in a stream left unused too.
-        begun = caller.record_event()
-        side.wait_event(begun)
-        link.wait_event(begun)
+    def run(self, programs: Sequence[Program], beside: Sequence[Callable[[], None]] = ()) -> None:
+        """`beside` runs after every chunk's compute, beside the last transfers. The host never waits on CUDA."""
+        self._streams = streams_for(self.device)
+        self._compute = self._streams.api.current_stream(self.device)
+        chunks = [_Chunk(index, program) for index, program in enumerate(programs)]
         try:
-            active: list[_Chunk] = []
-            waiting = chunks[::-1]
+            active, waiting = chunks[:0], chunks[::-1]
             while waiting or active:
                 # Newest first: a chunk's short first step starts its transfer before an older chunk's long step.
-                if waiting:
-                    active.insert(0, waiting.pop())
-                active = [chunk for chunk in active if self._advance(chunk)]
-            if meanwhile:
-                caller.wait_stream(side)  # for what the chunks computed
-                for flight in self._for_meanwhile:
-                    self._land(flight, caller)
-                meanwhile()
+                active = [chunk for chunk in waiting[-1:] + active if self._advance(chunk)]
+                del waiting[-1:]
+            for flight in self._flying + self._queued:
+                if flight.transfer.needed is Needed.BY_WEIGHTS:
+                    self._land(flight)
+            for step in beside:
+                step()
+            while self._queued:  # before the closing adds, which can then run beside them
+                self._launch(capped=False)
             for chunk in chunks:
                 if chunk.flight:
                     self._advance(chunk)
-        finally:  # also after an error, when the buffers are about to be freed
-            caller.wait_stream(side)  # for the outputs
-            caller.wait_stream(link)  # for transfers that nobody waited for
+        finally:  # after an error, the buffers of the transfers that nobody waited for are about to be freed
+            for flight in self._flying:
+                self._compute.wait_event(flight.done)
+
+    def before_gemm(self) -> bool:
+        """Launches the transfers that will run beside it. Returns whether it has to leave the link its SMs."""
+        while self._queued:
+            self._launch(capped=True)
+        return bool(self._flying)
 
     def _advance(self, chunk: _Chunk) -> bool:
         """Runs the chunk up to the next transfer that it has to wait for. Returns whether more compute follows."""
-        lane = chunk.lane
-        label = torch.profiler.record_function(f"chunk {chunk.index}") if private.profiling() else nullcontext()
-        with self._streams.api.stream(lane), label:
+        with torch.profiler.record_function(f"chunk {chunk.index}") if private.profiling() else nullcontext():
             if chunk.flight:
-                self._land(chunk.flight, lane)
+                self._land(chunk.flight)
                 chunk.flight = None
-            if self._turn is not None:
-                lane.wait_event(self._turn)
-            self._turn = None
             for transfer in chunk.program:
-                if transfer is HAND_OVER:
-                    self._turn = lane.record_event()
-                elif transfer.needed is Needed.MEANWHILE:
-                    self._for_meanwhile.append(self._launch(transfer, lane))
-                else:
-                    chunk.flight = self._launch(transfer, lane)
-                    break
-            if self._turn is None:
-                self._turn = lane.record_event()
-        return chunk.flight is not None and chunk.flight.transfer.needed is Needed.NEXT
+                self._queued.append(_Flight(transfer, self._compute.record_event()))
+                if transfer.needed is not Needed.BY_WEIGHTS:
+                    chunk.flight = self._queued[-1]
+                    return transfer.needed is Needed.NEXT
+        return False
 
-    def _launch(self, transfer: Transfer, lane: Any) -> _Flight:
-        api, _, link = self._streams
-        link.wait_stream(lane)  # for the kernel that wrote the source
-        with api.stream(link):
-            work = self.communicate(*transfer[:3])
-        self.in_flight += 1
-        return _Flight(transfer, work, link.record_event())
+    def _launch(self, capped: bool) -> None:
+        """The oldest queued transfer. They share a stream, so two communicators never run at once."""
+        (api, stream), flight = self._streams, self._queued.pop(0)
+        stream.wait_event(flight.ready)
+        with api.stream(stream):
+            flight.work = self.link.start(*flight.transfer[:3], capped)
+        flight.done = stream.record_event()
+        self._flying.append(flight)
 
-    def _land(self, flight: _Flight, stream: Any) -> None:
+    def _land(self, flight: _Flight) -> None:
+        while flight in self._queued:
+            self._launch(capped=False)
         if flight.work:
             flight.work.wait()
-        stream.wait_event(flight.done)
-        self.in_flight -= 1
+        self._compute.wait_event(flight.done)
+        self._flying.remove(flight)

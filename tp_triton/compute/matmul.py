@@ -8,10 +8,11 @@ from triton.runtime.errors import OutOfResources
 from tp_triton import trace
 from tp_triton.compute import fallback
 from tp_triton.compute.backend import FALLBACK, backend_for, dry_runs
-from tp_triton.kernels.config import Card, Config, Problem, defaults
+from tp_triton.kernels.config import Card, Config, Problem
 from tp_triton.kernels.device import INTERPRETER, card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import describe, launch_gemm
+from tp_triton.kernels.tilings import defaults
 from tp_triton.schedule import tables
 
 PLAIN = Epilogue()

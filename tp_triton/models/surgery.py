@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton import private
-from tp_triton.comm.link import link_named
+from tp_triton.comm.groups import link_named, locate
 from tp_triton.models.runtime import mixins
 from tp_triton.models.runtime.layers import ModelDropout
 from tp_triton.models.runtime.replicated import PASSIVE, mixin_for
-from tp_triton.nn.base import ShardedLayer, locate
+from tp_triton.nn.base import ShardedLayer
+from tp_triton.nn.dense import check_nothing_lost
 from tp_triton.nn.state import shard_dense_entries
 from tp_triton.sharding import Split, local
 
@@ -38,8 +38,7 @@ class Surgery:
             raise ValueError(f"a lone {type(dense).__name__} cannot be replaced in place: use a layer's from_dense")
         if name in self.layers:
             raise ValueError(f"the plan shards {name} twice")
-        if private.has_hooks(dense) or "forward" in vars(dense):
-            raise ValueError(f"{name} has a hook or a patched forward, which would be lost: add it after parallelize")
+        check_nothing_lost(name, dense, "parallelize")
         if is_conv1d(dense) and isinstance(layer, ShardedLayer):
             split = layer.splits["weight"]
             layer.splits["weight"] = replace(

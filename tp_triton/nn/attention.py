@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.nn.base import Device, ParallelModule, check_probability, check_sizes
+from tp_triton.nn.fusion import Part, may_fuse
 from tp_triton.nn.heads import Heads, HeadsIn, HeadsOut
 from tp_triton.nn.linear import project
 from tp_triton.ops import pairs
@@ -81,8 +82,8 @@ class ParallelAttention(ParallelModule):
         if mask is not None:
             mask = self._local_mask(x, mask)
         layers = [self.q_proj, self.k_proj, self.v_proj]
-        fused = all(self._can_fuse(layer, HeadsIn) for layer in layers)
-        stripes = project(x, layers) if fused else [layer(x) for layer in layers]
+        parts = [Part(name, layer, (HeadsIn,)) for name, layer in zip(("q_proj", "k_proj", "v_proj"), layers)]
+        stripes = project(x, layers) if may_fuse("Q, K and V", parts, self) else [layer(x) for layer in layers]
         q, k, v = [s.unflatten(2, (s.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2) for s in stripes]
         if self.rope_theta is not None:
             q, k = rotate(q, k, self.rope_theta)

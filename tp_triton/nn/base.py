@@ -6,16 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton import private
-from tp_triton.comm import agreement
-from tp_triton.comm.link import link_named
+from tp_triton.comm.groups import link_named, locate
 from tp_triton.nn.peft_guard import guard_against_late_adapters
 from tp_triton.nn.state import shard_dense_entries
-from tp_triton.ops.options import Options
+from tp_triton.ops.parallel import Parallel
 from tp_triton.sharding import Split, local
 
 Device = torch.device | str | int | None
-_SETTINGS = ("chunks", "sequence_parallel", "reduce_dtype")
+SETTINGS = ("chunks", "sequence_parallel", "reduce_dtype")
 _REDUCE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -30,25 +28,13 @@ def check_probability(p: Any) -> None:
         raise ValueError(f"dropout must be a probability between 0 and 1, not {p!r}")
 
 
-def locate(mesh: DeviceMesh | None) -> tuple[str, int, int]:
-    """The name of the mesh's group, which is empty for one rank; its size; and this rank's place in it."""
-    if mesh is None:
-        return "", 1, 0
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"mesh must be a DeviceMesh or None, not {type(mesh).__name__}: see init_device_mesh")
-    if mesh.ndim != 1:
-        raise ValueError(f"the mesh must be 1-D, not of shape {tuple(mesh.shape)}: pass one axis, such as mesh['tp']")
-    if mesh.get_coordinate() is None:
-        raise ValueError(f"rank {mesh.get_rank()} is not in {mesh}")
-    return mesh.get_group().group_name if mesh.size() > 1 else "", mesh.size(), mesh.get_local_rank()
-
-
 class ParallelModule(nn.Module):
     """`chunks`, `sequence_parallel` and `reduce_dtype` can be set later too, and then reach the layers inside."""
 
     chunks: int | None
     sequence_parallel: bool
     reduce_dtype: torch.dtype | None
+    unfusable_options: tuple[str, ...] = ()  # attributes that only the module's own forward honours
 
     def __init__(
         self,
@@ -61,11 +47,11 @@ class ParallelModule(nn.Module):
         self.chunks, self.sequence_parallel, self.reduce_dtype = chunks, sequence_parallel, reduce_dtype
         self.mesh = mesh
         self.group, self.ranks, self.rank = locate(mesh)
-        self.profile = agreement.agreed_profile(mesh.get_group(), mesh.device_type) if mesh and self.group else ""
+        link_named(self.group)  # made here, where the ranks meet on the host, and not in a first forward pass
         self.splits: dict[str, Split] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTINGS:
+        if name in SETTINGS:
             if name == "chunks" and value is not None:
                 check_sizes(chunks=value)
                 value = int(value)
@@ -81,25 +67,13 @@ class ParallelModule(nn.Module):
 
     def _settings(self) -> dict[str, Any]:
         """For the constructors of the layers inside."""
-        return {name: getattr(self, name) for name in ("mesh", *_SETTINGS)}
+        return {name: getattr(self, name) for name in ("mesh", *SETTINGS)}
 
-    def _options(self, **more: Any) -> Options:
-        return Options(
-            self.group, self.ranks, self.profile, self.chunks, self.sequence_parallel, self.reduce_dtype, **more
-        )
-
-    def _can_fuse(self, child: nn.Module, kind: type) -> bool:
-        """Whether using the child's weights directly does all that calling it would. If not, it has to be called."""
-        return (
-            type(child) is kind
-            and not private.has_hooks(child)
-            and "forward" not in child.__dict__
-            and (child.chunks, child.sequence_parallel, child.reduce_dtype)
-            == (self.chunks, self.sequence_parallel, self.reduce_dtype)
-        )
+    def _parallel(self, *widths: int) -> Parallel:
+        return Parallel(self.group, self.ranks, list(widths), self.chunks, self.sequence_parallel, self.reduce_dtype)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name in ("ranks", *_SETTINGS) if (value := getattr(self, name)))
+        return ", ".join(f"{name}={value}" for name in ("ranks", *SETTINGS) if (value := getattr(self, name)))
 
 
 class ShardedLayer(ParallelModule):
@@ -110,20 +84,32 @@ class ShardedLayer(ParallelModule):
         raise NotImplementedError
 
     def _create(self, splits: dict[str, Split], device: Device, dtype: torch.dtype | None) -> None:
-        if self.mesh and device is not None and torch.device(device).type not in ("meta", self.mesh.device_type):
-            raise ValueError(f"device={device!r} does not match the mesh, which is on {self.mesh.device_type}")
+        self._check_device(device)
         if self.mesh:
             guard_against_late_adapters()
         self.splits = splits
         self._adopt(self._dense(device, dtype))
         self._share_replicated()
 
-    def _adopt(self, dense: nn.Module) -> None:
+    def _check_device(self, device: Device) -> None:
+        if self.mesh and device is not None and torch.device(device).type not in ("meta", self.mesh.device_type):
+            raise ValueError(f"device={device!r} does not match the mesh, which is on {self.mesh.device_type}")
+
+    def _adopt(
+        self, dense: Any, device: Device = None, dtype: torch.dtype | None = None, bias: bool | None = None
+    ) -> None:
+        """Copies this rank's slices. `bias=False` leaves the bias out, and True adds one of zeros if there is none."""
+        self._check_device(device)
         for name, split in self.splits.items():
             parameter = getattr(dense, name, None)
+            if name == "bias" and bias is not None and (parameter is not None) != bool(bias):
+                zeros = nn.Parameter(dense.weight.new_zeros(len(dense.weight)), dense.weight.requires_grad)
+                parameter = zeros if bias else None
             if parameter is not None:
-                shard = split.distribute(split.from_dense(parameter), self.mesh)
-                parameter = nn.Parameter(shard, parameter.requires_grad)
+                # On a mesh, only the slice goes to the device.
+                place = device if self.mesh is None or device is None or torch.device(device).type == "meta" else None
+                shard = split.distribute(split.from_dense(parameter).to(place), self.mesh)
+                parameter = nn.Parameter(shard.to(dtype or shard.dtype), parameter.requires_grad)
             self.register_parameter(name, parameter)
 
     @torch.no_grad()
@@ -145,10 +131,6 @@ class ShardedLayer(ParallelModule):
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any, **named: Any) -> None:
         shard_dense_entries(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
-
-    def _operands(self) -> list[Any]:
-        """This rank's weight and bias, as the ops take them."""
-        return [self._local("weight"), self._local("bias")]
 
     def _local(self, name: str) -> Any:
         """This rank's part of a parameter. One that is not its share would give a wrong sum, so it is refused."""

@@ -8,11 +8,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.nn.attention import ParallelAttention
 from tp_triton.nn.base import Device, ParallelModule, ShardedLayer, check_sizes
+from tp_triton.nn.fusion import Part, may_fuse
 from tp_triton.nn.heads import HeadsOut
-from tp_triton.nn.mlp import ParallelGatedMLP, ParallelMLP
-from tp_triton.ops.block import block
+from tp_triton.nn.mlp import FusedMLP, ParallelGatedMLP, ParallelMLP, mlp_parts
+from tp_triton.ops import block, norm, tensors
 from tp_triton.ops.checks import check_activation
-from tp_triton.ops.norm import norm
 from tp_triton.sharding import Split
 
 
@@ -29,9 +29,12 @@ class Norm(ShardedLayer):
     def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:
         return nn.LayerNorm(self.size, bias=self.biased, device=device, dtype=dtype)
 
+    def _tensors(self) -> tensors.Norm:
+        return tensors.Norm(self._local("weight"), self._local("bias"))
+
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self._operands()
-        return norm(x, weight, bias, self._options(eps=self.eps, centre=self.centre))
+        scattered = self.sequence_parallel and self.ranks > 1
+        return norm.norm(x, self._tensors(), norm.Settings(self.group, scattered, self.eps, self.centre))
 
     def extra_repr(self) -> str:
         return f"{self.size}, {'layer' if self.centre else 'rms'}, eps={self.eps}"
@@ -88,22 +91,23 @@ class ParallelBlock(ParallelModule):
         mlp, default = (ParallelGatedMLP, "silu") if gated else (ParallelMLP, "gelu")
         self.mlp = mlp(hidden_size, intermediate_size, activation=activation or default, **biases, **shared)
 
-    def _fused(self) -> bool:
-        return (
-            self._can_fuse(self.attn, ParallelAttention)
-            and self._can_fuse(self.attn.o_proj, HeadsOut)
-            and self._can_fuse(self.norm2, Norm)
-            and (self._can_fuse(self.mlp, ParallelMLP) or self._can_fuse(self.mlp, ParallelGatedMLP))
-            and self.mlp._fused()
-        )
+    def _parts(self) -> list[Part]:
+        """A part that has been replaced has none of its own to look at."""
+        attn, mlp = self.attn, self.mlp
+        return [
+            Part("attn", attn, (ParallelAttention,)),
+            Part("attn.o_proj", getattr(attn, "o_proj", None), (HeadsOut,)),
+            Part("norm2", self.norm2, (Norm,)),
+            Part("mlp", mlp, (ParallelMLP, ParallelGatedMLP)),
+            *(mlp_parts(mlp.names, mlp._layers(), "mlp.") if isinstance(mlp, FusedMLP) else ()),
+        ]
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        if not self._fused():
+        if not may_fuse("block", self._parts(), self):
             x = x + self.attn(self.norm1(x), attention_mask)
             return x + self.mlp(self.norm2(x))
         o_proj, norm2, mlp = self.attn.o_proj, self.norm2, self.mlp
-        options = self._options(
-            widths=(o_proj._width(), mlp._width()), activation=mlp.activation, eps=norm2.eps, centre=norm2.centre
-        )
-        parameters = [*o_proj._operands(), *mlp._weights()]
-        return block(x, norm2._operands(), self.attn._attend(self.norm1(x), attention_mask), parameters, options)
+        parallel = self._parallel(o_proj._width(), mlp._layers()[-1]._width())
+        settings = block.Settings(parallel, mlp.activation, norm2.eps, norm2.centre)
+        weights = tensors.Block(o_proj._tensors(), norm2._tensors(), mlp._weights())
+        return block.block(x, self.attn._attend(self.norm1(x), attention_mask), weights, settings)

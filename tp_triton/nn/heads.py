@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tp_triton.kernels.config import cdiv
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
-from tp_triton.ops.column import SHARD
+from tp_triton.ops.tensors import Linear
 from tp_triton.sharding import Split, span
 
 
@@ -62,12 +62,21 @@ class HeadsIn(ColumnParallelLinear):
     def _width(self) -> int:
         return cdiv(self.heads, self.ranks) * self.head_dim
 
-    def _window(self) -> tuple[int, int]:
-        return SHARD if self.used is None else (self.used[0] * self.head_dim, self.used[1] * self.head_dim)
+    def _rows_used(self) -> tuple[int, int]:
+        return (
+            super()._rows_used() if self.used is None else (self.used[0] * self.head_dim, self.used[1] * self.head_dim)
+        )
 
-    def _operands(self) -> list[Any]:
-        weight, bias = super()._operands()
-        return [weight.flatten(0, -2), None if bias is None else bias.flatten()]
+    def _tensors(self) -> Linear:
+        weight, bias = super()._tensors()
+        return Linear(weight.flatten(0, -2), None if bias is None else bias.flatten())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "gather_output" and value:
+            raise ValueError(
+                "a projection into heads cannot have gather_output: attention takes this rank's heads only"
+            )
+        super().__setattr__(name, value)
 
 
 class HeadsOut(RowParallelLinear):
@@ -84,6 +93,6 @@ class HeadsOut(RowParallelLinear):
     def _width(self) -> int:
         return cdiv(self.heads, self.ranks) * self.head_dim
 
-    def _operands(self) -> list[Any]:
-        weight, bias = super()._operands()
-        return [weight.flatten(1), bias]
+    def _tensors(self) -> Linear:
+        weight, bias = super()._tensors()
+        return Linear(weight.flatten(1), bias)

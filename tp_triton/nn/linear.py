@@ -6,22 +6,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from tp_triton.kernels.config import cdiv
 from tp_triton.nn.base import Device, ShardedLayer, check_sizes
-from tp_triton.ops import pairs
+from tp_triton.nn.dense import check_dense, copy_options
+from tp_triton.ops import column, pairs
 from tp_triton.ops.checks import check_activation
-from tp_triton.ops.column import SHARD, column
 from tp_triton.ops.row import row
+from tp_triton.ops.tensors import Linear
 from tp_triton.sharding import Split
-
-
-def check_dense(name: str, linear: Any) -> None:
-    if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
-        raise TypeError(f"{name} must be a plain nn.Linear, not {type(linear).__name__}")
-    if isinstance(linear.weight, DTensor):
-        raise TypeError(f"{name} is already distributed: its weight is a DTensor")
 
 
 class _ParallelLinear(ShardedLayer, nn.Linear):
@@ -39,13 +32,18 @@ class _ParallelLinear(ShardedLayer, nn.Linear):
     def _splits(self) -> dict[str, Split]:
         raise NotImplementedError
 
+    def _tensors(self) -> Linear:
+        """This rank's weight and bias, as the ops take them."""
+        return Linear(self._local("weight"), self._local("bias"))
+
     @classmethod
     def from_dense(cls, linear: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
         """This rank's slice of `linear`, copied. `linear` must be the same on every rank."""
-        check_dense("the dense layer", linear)
+        check_dense("the dense layer", linear, nn.Linear)
         build: Any = cls
+        copying = copy_options(options)
         layer = build(linear.in_features, linear.out_features, device="meta", mesh=mesh, **options)
-        layer._adopt(linear)
+        layer._adopt(linear, **copying)
         return layer.train(linear.training)
 
     def extra_repr(self) -> str:
@@ -54,6 +52,8 @@ class _ParallelLinear(ShardedLayer, nn.Linear):
 
 class ColumnParallelLinear(_ParallelLinear):
     """`activation(x Wᵀ + b)`, with the outputs split over the ranks. Returns this rank's, unless `gather_output`."""
+
+    unfusable_options = ("activation", "gather_output")
 
     def __init__(
         self,
@@ -83,23 +83,21 @@ class ColumnParallelLinear(_ParallelLinear):
         """Of the widest rank's stripe."""
         return cdiv(self.out_features, self.ranks)
 
-    def _window(self) -> tuple[int, int]:
-        return SHARD
+    def _rows_used(self) -> tuple[int, int]:
+        """As `column.Settings` has them."""
+        return column.SHARDED, column.SHARDED
 
     def forward(self, input: Tensor) -> Tensor:
-        check_activation(self.activation, optional=True)
         (stripe,) = project(input, [self])
         return pairs.gather(stripe, self.group, -1, self.out_features) if self.gather_output else stripe
 
 
 def project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[Tensor]:
     """Each layer's stripe of `x`, with one collective between them all. The first layer's settings count."""
-    options = layers[0]._options(
-        widths=(sum([layer._width() for layer in layers]),),
-        activation=layers[0].activation,
-        windows=[edge for layer in layers for edge in layer._window()],
-    )
-    return column(x, [tensor for layer in layers for tensor in layer._operands()], options)
+    rows = [layer._rows_used() for layer in layers]
+    parallel = layers[0]._parallel(*[layer._width() for layer in layers])
+    settings = column.Settings(parallel, [start for start, _ in rows], [stop for _, stop in rows], layers[0].activation)
+    return column.column(x, tuple([layer._tensors() for layer in layers]), settings)
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -129,5 +127,4 @@ class RowParallelLinear(_ParallelLinear):
         return cdiv(self.in_features, self.ranks)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._operands()
-        return row(input, weight, bias, self._options(widths=(self._width(),)))
+        return row(input, self._tensors(), self._parallel(self._width()))

@@ -1,5 +1,6 @@
 """The plain and the gated MLP."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -7,11 +8,29 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.compute.fallback import activate
-from tp_triton.kernels.config import cdiv
 from tp_triton.nn.base import Device, ParallelModule, check_sizes
-from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear, check_dense
+from tp_triton.nn.dense import check_dense, copy_options
+from tp_triton.nn.fusion import Part, may_fuse
+from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
+from tp_triton.ops import mlp
 from tp_triton.ops.checks import check_activation
-from tp_triton.ops.mlp import Weights, mlp
+from tp_triton.ops.tensors import MLP
+
+
+def mlp_parts(names: Sequence[str], layers: Sequence[Any], prefix: str = "") -> list[Part]:
+    """The layers are the activated one, the one that it gates if any, and the row layer."""
+    kinds = [*[ColumnParallelLinear] * (len(layers) - 1), RowParallelLinear]
+    return [Part(prefix + name, layer, (kind,)) for name, layer, kind in zip(names, layers, kinds)]
+
+
+def mlp_tensors(layers: Sequence[Any]) -> MLP:
+    first, *up, row = layers
+    return MLP(first._tensors(), up[0]._tensors() if up else None, row._tensors())
+
+
+def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor:
+    row = layers[-1]
+    return mlp.mlp(x, mlp_tensors(layers), mlp.Settings(row._parallel(row._width()), activation))
 
 
 class FusedMLP(ParallelModule):
@@ -46,37 +65,28 @@ class FusedMLP(ParallelModule):
     @classmethod
     def _from_dense(cls, dense: tuple[nn.Linear, ...], mesh: DeviceMesh | None, options: dict[str, Any]) -> Self:
         for name, linear in zip(cls.names, dense):
-            check_dense(name, linear)
+            check_dense(name, linear, nn.Linear)
         inner, hidden = dense[0].weight.shape
         if (shapes := [tuple(d.weight.shape) for d in dense]) != [(inner, hidden)] * len(dense[1:]) + [(hidden, inner)]:
             raise ValueError(f"weights of shapes {dict(zip(cls.names, shapes))} do not make an MLP")
+        copying = copy_options(options)
         module = cls(hidden, inner, device="meta", mesh=mesh, **options)
         for layer, linear in zip(module._layers(), dense):
-            layer._adopt(linear)
+            layer._adopt(linear, **copying)
         return module.train(dense[0].training)
 
     def _layers(self) -> list[Any]:
         return [self._modules[name] for name in self.names]
 
-    def _fused(self) -> bool:
-        *columns, row = self._layers()
-        for layer in columns:
-            if not self._can_fuse(layer, ColumnParallelLinear) or layer.activation or layer.gather_output:
-                return False
-        return self._can_fuse(row, RowParallelLinear)
-
-    def _weights(self) -> Weights:
-        first, *up, row = self._layers()
-        return Weights(*first._operands(), *(up[0]._operands() if up else (None, None)), *row._operands())
-
-    def _width(self) -> int:
-        return cdiv(self.intermediate_size, self.ranks)
+    def _weights(self) -> MLP:
+        return mlp_tensors(self._layers())
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._fused():
-            return mlp(x, self._weights(), self._options(widths=(self._width(),), activation=self.activation))
+        layers = self._layers()
+        if may_fuse("mlp", mlp_parts(self.names, layers), self):
+            return fused_mlp(x, layers, self.activation)
         check_activation(self.activation)
-        first, *up, row = self._layers()
+        first, *up, row = layers
         hidden = activate(first(x), self.activation)
         return row(hidden * up[0](x) if up else hidden)
 

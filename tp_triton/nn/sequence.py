@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton.nn.base import locate
+from tp_triton.comm.groups import locate
 from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_sequence, check_tensor
 

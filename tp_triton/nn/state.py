@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from tp_triton.comm.groups import link_for_state
 from tp_triton.ops import pairs
 from tp_triton.sharding import Split
 
@@ -83,4 +84,4 @@ def _joined(tensor: DTensor) -> Tensor:
     mesh, placement = tensor.device_mesh, tensor.placements[0]
     if mesh.ndim > 1 or mesh.size() == 1 or type(placement) is not Shard:
         return tensor.full_tensor().detach()
-    return pairs.gather(tensor.to_local(), mesh.get_group().group_name, placement.dim, tensor.shape[placement.dim])
+    return pairs.gather_over(link_for_state(mesh), tensor.to_local(), placement.dim, tensor.shape[placement.dim])

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton.nn.base import Device, ShardedLayer, check_sizes, locate
+from tp_triton.comm.groups import locate
+from tp_triton.nn.base import Device, ShardedLayer, check_sizes
+from tp_triton.nn.dense import check_dense
 from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_device, check_dtype, check_ids, check_sequence, check_tensor
 from tp_triton.ops.cross_entropy import cross_entropy
-from tp_triton.ops.options import Options
 from tp_triton.sharding import Split, span
 
 
@@ -52,12 +53,12 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
     @classmethod
     def from_dense(cls, embedding: nn.Embedding, mesh: DeviceMesh | None = None, **options: Any) -> Self:
         """This rank's slice of `embedding`, copied. `embedding` must be the same on every rank."""
-        if type(embedding).forward is not nn.Embedding.forward:
-            raise TypeError(f"the dense layer must be a plain nn.Embedding, not {type(embedding).__name__}")
+        check_dense("the dense layer", embedding, nn.Embedding)
         check_embedding("the dense layer", embedding)
         size, width = embedding.weight.shape
+        device, dtype = options.pop("device", None), options.pop("dtype", None)
         layer = cls(size, width, embedding.padding_idx, mesh=mesh, device="meta", **options)
-        layer._adopt(embedding)
+        layer._adopt(embedding, device, dtype)
         return layer.train(embedding.training)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ def vocab_parallel_cross_entropy(
 
     `mesh` has no default: without one, each rank would take its own classes for the whole vocabulary.
     """
-    group, ranks, _ = locate(mesh)
+    group, _, _ = locate(mesh)
     check_tensor("the logits", logits)
     check_dtype(logits)
     _check_integers("the target", target, logits)
@@ -96,7 +97,7 @@ def vocab_parallel_cross_entropy(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     flat = target.flatten().long()
     counted = flat != ignore_index
-    losses = cross_entropy(logits.reshape(flat.shape[0], logits.shape[-1]), flat, counted, Options(group, ranks))
+    losses = cross_entropy(logits.reshape(flat.shape[0], logits.shape[-1]), flat, counted, group)
     if reduction == "none":
         return losses.view(target.shape)
     return losses.sum() / counted.sum() if reduction == "mean" else losses.sum()

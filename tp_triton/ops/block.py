@@ -1,82 +1,122 @@
 """All of a transformer block after the attention core, as one token pipeline:
 
-    h = x + attended W_oᵀ + b_o        the first reduction, behind an earlier chunk's MLP
+    h = x + o_proj(attended)           the first reduction, behind an earlier chunk's MLP
     y = h + mlp(norm(h))               the second, behind a later chunk's
 
-Inputs are `x, norm weight, norm bias, attended, W_o, b_o` and then the MLP's `Weights`. Under autocast the first three,
-`h` and `y` keep their own dtypes.
+Under autocast `x`, the norm's parameters, `h` and `y` keep their own dtypes.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tp_triton.comm.pipeline import Needed, Program
+from tp_triton.comm.pipeline import Program
 from tp_triton.compute.backend import backend_for
-from tp_triton.ops import mlp, norm, row
-from tp_triton.ops.checks import check_activation, operands
-from tp_triton.ops.flops import Product, count
-from tp_triton.ops.flow import Chunk, Flow, matrix, take
-from tp_triton.ops.library import Tensors, define
-from tp_triton.ops.options import Options
+from tp_triton.ops import flops, mlp, norm, parallel, row
+from tp_triton.ops.checks import autocast
+from tp_triton.ops.library import Results, define
+from tp_triton.ops.parallel import Description, Parallel
+from tp_triton.ops.tensors import Block
+from tp_triton.ops.tokens import Chunk, matrix, take
+from tp_triton.schedule.work import Needed
 
 
-def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:
-    x, attended = inputs[0], inputs[3]
+class Inputs(NamedTuple):
+    x: Tensor
+    attended: Tensor  # this rank's heads, over the whole sequence
+    block: Block
+
+
+class Settings(NamedTuple):
+    parallel: Parallel
+    activation: str
+    eps: float
+    centre: bool  # LayerNorm, not RMSNorm
+
+
+class Saved(NamedTuple):
+    h: Tensor
+    normed: Tensor
+    mlp: mlp.Saved
+
+
+def describe(inputs: Inputs, settings: Settings) -> Description:
+    o_proj, _, (first, up, _) = inputs.block
+    widths = o_proj.weight.shape[1], first.weight.shape[0]
+    return parallel.describe("block", settings.parallel, inputs.x.shape, widths, o_proj.weight, up is not None)
+
+
+def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
+    x, attended, block = inputs
     y = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, attended.dtype))
     if not save:
-        return [y]
-    h, normed = torch.empty_like(y), attended.new_empty(x.shape)
-    return [y, h, normed, *mlp.new_stripes(x, mlp.Weights(*inputs[6:]), options)]
+        return [y], None
+    shards = mlp.new_saved(x, block.mlp, settings.parallel.slices)
+    return [y], Saved(torch.empty_like(y), attended.new_empty(x.shape), shards)
 
 
-def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
-    x, scale, shift = norm.packed(inputs[:3])
-    w_o, b_o, w = inputs[4], inputs[5], mlp.Weights(*inputs[6:])
-    replicated = {"norm2's weight": scale, "norm2's bias": shift, "o_proj's bias": b_o, "the MLP's output bias": w.b2}
-    flow = Flow("block", x, w_o.dtype, options, gated=w.gated, replicated=replicated)
-    (attended,), x, y = flow.to_gathered_order(inputs[3:4]), matrix(x), matrix(outputs[0])
-    kept = [matrix(tensor) for tensor in outputs[1:3]]
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
+    x, y, block = matrix(inputs.x.contiguous()), matrix(results[0]), inputs.block
+    scale, shift = norm.packed(block.norm)
+    replicated = {
+        "norm2's weight": scale,
+        "norm2's bias": shift,
+        "o_proj's bias": block.o_proj.bias,
+        "the MLP's output bias": block.mlp.out.bias,
+    }
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
+    (attended,) = flow.tokens.to_gathered_order([inputs.attended])
 
     def program(chunk: Chunk) -> Program:
-        out = take(y, chunk.own)
+        out = take(y, chunk.held)
         branch = out.new_empty(out.shape, dtype=flow.reduce_dtype)
-        yield from flow.reduce([(take(attended, chunk.rows), w_o.t())], branch, b_o, needed=Needed.NEXT)
-        h, normed = [take(t, chunk.own) for t in kept] or [torch.empty_like(out), attended.new_empty(out.shape)]
-        backend_for(x).norm(take(x, chunk.own), scale, shift, normed, options.eps, options.centre, branch, h)
-        steps = mlp.forward_steps(flow, chunk, normed, w, options.activation, outputs[3:], out, skip=h)
+        products = [(take(attended, chunk.rows), block.o_proj.weight.t())]
+        yield from flow.reduce(products, branch, block.o_proj.bias, needed=Needed.NEXT)
+        if saved is None:
+            h, normed = torch.empty_like(out), attended.new_empty(out.shape)
+        else:
+            h, normed = take(matrix(saved.h), chunk.held), take(matrix(saved.normed), chunk.held)
+        backend_for(x).norm(take(x, chunk.held), scale, shift, normed, settings.eps, settings.centre, branch, h)
+        shards = None if saved is None else saved.mlp
+        steps = mlp.forward_steps(flow, chunk, mlp.Inputs(normed, block.mlp), settings.activation, shards, out, skip=h)
         del branch, normed
         yield from steps
 
     flow.run(program)
 
 
-def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors, options: Options) -> None:
-    (dy,), (h, normed, *stripes), w = grads, saved, mlp.Weights(*inputs[6:])
-    flow = Flow("block", h, normed.dtype, options, gated=w.gated, backward=True)
-    d_normed, dh = torch.empty_like(normed), torch.empty_like(h)
-    mlp.run_backward(
-        flow, matrix(dy.to(normed.dtype)), matrix(normed), w, options.activation, stripes,
-        matrix(d_normed), mlp.Weights(*d_inputs[6:]),
-    )  # fmt: skip
-    if d_inputs[0] is not None and d_inputs[0].dtype == h.dtype:
-        dh = d_inputs[0]
-    norm.backward([d_normed, dy], [h, *inputs[1:3]], [], [dh, *d_inputs[1:3]], options)
-    if d_inputs[0] is not None and d_inputs[0] is not dh:
-        d_inputs[0].copy_(dh)
-    row.backward([dh.to(normed.dtype)], inputs[3:6], [], d_inputs[3:6], options._replace(widths=options.widths[:1]))
+def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
+    (dy,), (h, normed, shards), block = grads, saved, inputs.block
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, h, "backward")
+    d_normed = torch.empty_like(normed)
+    mlp_inputs, d_mlp_inputs = mlp.Inputs(normed, block.mlp), mlp.Inputs(d_normed, d.block.mlp)
+    mlp.run_backward(flow, mlp_inputs, settings.activation, shards, dy.to(normed.dtype), d_mlp_inputs)
+
+    dh = d.x if d.x is not None and d.x.dtype == h.dtype else torch.empty_like(h)
+    norm_settings = norm.Settings(settings.parallel.group, settings.parallel.scattered, settings.eps, settings.centre)
+    norm.run_backward(norm.Inputs(h, block.norm), norm_settings, d_normed, dy, norm.Inputs(dh, d.block.norm))
+    if d.x is not None and d.x is not dh:
+        d.x.copy_(dh)
+
+    projection, d_projection = row.Inputs(inputs.attended, block.o_proj), row.Inputs(d.attended, d.block.o_proj)
+    row.run_backward(flow, projection, dh.to(normed.dtype), d_projection)
 
 
-def gemms(inputs: Tensors, options: Options) -> list[Product]:
-    (projection,), inner = row.gemms(inputs[3:6], options), mlp.gemms([inputs[0], *inputs[6:]], options)
-    return [Product(projection.flops, 3, 4), *(Product(flops, None, 5 + weight) for flops, _, weight in inner)]
+OP = define("block", allocate, forward, backward)
+flops.count(
+    OP, describe, lambda inputs: [(inputs.attended, inputs.block.o_proj.weight), *mlp.operands(True, inputs.block.mlp)]
+)
 
 
-_apply = define("block", allocate, forward, backward)
-count("block", gemms)
-
-
-def block(x: Tensor, norm_parameters: Tensors, attended: Tensor, parameters: Tensors, options: Options) -> Tensor:
-    """`parameters` are `W_o, b_o` and the MLP's."""
-    check_activation(options.activation)
-    norm.check(x, norm_parameters[0], options)
-    return _apply([x, *norm_parameters, *operands(attended, parameters)], options)[0]
+def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings) -> Tensor:
+    mlp.check(weights.mlp, settings.activation)
+    norm.check(x, weights.norm, settings.parallel.sequence_parallel)
+    shapes = [list(weights.o_proj.weight.shape), list(weights.mlp.out.weight.shape)]
+    if shapes[0] != [x.shape[-1], attended.shape[-1]] or shapes[1][0] != x.shape[-1]:
+        raise ValueError(
+            f"o_proj and the MLP's output layer, whose shards have the shapes {shapes}, do not fit "
+            f"{attended.shape[-1]} features from attention and a hidden size of {x.shape[-1]}"
+        )
+    attended, (o_proj, inner) = autocast(attended, (weights.o_proj, weights.mlp))
+    return OP.apply(Inputs(x, attended, Block(o_proj, weights.norm, inner)), settings)[0]

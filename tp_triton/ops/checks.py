@@ -9,8 +9,7 @@ from torch.distributed.tensor import DTensor
 from tp_triton import private
 from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.activation import ACTIVATIONS
-from tp_triton.ops.library import Tensors
-from tp_triton.ops.options import Options
+from tp_triton.ops import flat
 
 
 def check_tensor(name: str, tensor: Any) -> None:
@@ -27,11 +26,11 @@ def check_activation(activation: Any, optional: bool = False) -> None:
         raise ValueError(f"unknown activation {activation!r}: choose from {ACTIVATIONS}")
 
 
-def check_input(x: Tensor, width: int, options: Options, what: str = "the layer takes") -> None:
+def check_input(x: Tensor, width: int, sequence_parallel: bool, what: str = "the layer takes") -> None:
     check_tensor("the input", x)
     if x.dim() == 0 or x.shape[-1] != width:
         raise ValueError(f"the input has shape {list(x.shape)}, but {what} {width} features in the last dimension")
-    if options.sequence_parallel and x.dim() < 2:
+    if sequence_parallel and x.dim() < 2:
         raise ValueError(f"sequence parallelism needs [..., sequence, features], not shape {list(x.shape)}")
 
 
@@ -70,16 +69,16 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def operands(x: Tensor, parameters: Tensors) -> list[Any]:
+def autocast(x: Tensor, parameters: flat.Named) -> tuple[Tensor, flat.Named]:
     """`x` and the parameters, cast as autocast would cast them, and checked to be alike."""
     dtype, device = compute_dtype(x), x.device
-    cast: list[Any] = [x if x.dtype == dtype else x.to(dtype)]
-    check_dtype(cast[0])
-    for parameter in parameters:
+    cast = x if x.dtype == dtype else x.to(dtype)
+    check_dtype(cast)
+    tensors, changed = flat.flatten(parameters), False
+    for place, parameter in enumerate(tensors):
         if parameter is not None and (parameter.dtype != dtype or parameter.device != device):
             check_device(x, parameter)
             if compute_dtype(parameter) != dtype:
                 raise TypeError(f"the input is {x.dtype}, but a parameter is {parameter.dtype}")
-            parameter = parameter.to(dtype)
-        cast.append(parameter)
-    return cast
+            tensors[place], changed = parameter.to(dtype), True
+    return cast, flat.like(parameters, tensors) if changed else parameters

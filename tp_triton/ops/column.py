@@ -1,125 +1,145 @@
-"""Column-parallel projections of one input: `x [..., hidden]` to a stripe `[..., width]` for each weight.
+"""Column-parallel projections of one input: `x [..., hidden]` to a shard `[..., width]` for each `Linear`.
 
-Inputs are `x, weight, bias, weight, bias, ...`. The projections share one gather forward and one reduction backward.
-`options.windows` has a (start, stop) for each weight: (-1, -1) for a shard, and otherwise the rows that this rank uses
-of a weight that all ranks hold whole. Such a weight's gradient is summed over the ranks.
+The projections share one gather forward and one reduction backward.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tp_triton.comm.pipeline import Needed, Program
+from tp_triton.comm.pipeline import Program
 from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.ops.checks import check_activation, check_input, check_tensor, operands
-from tp_triton.ops.flops import Product, count
-from tp_triton.ops.flow import Chunk, Flow, matrix, take
-from tp_triton.ops.library import Tensors, define
-from tp_triton.ops.options import Options
+from tp_triton.ops import flops, parallel
+from tp_triton.ops.checks import autocast, check_activation, check_input, check_tensor
+from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradient
+from tp_triton.ops.library import Results, define
+from tp_triton.ops.parallel import Description, Parallel
+from tp_triton.ops.tensors import Linear
+from tp_triton.ops.tokens import Chunk, matrix, take, take_any
+from tp_triton.schedule.work import Needed
 
-SHARD = (-1, -1)
-
-
-def _window(options: Options, place: int) -> slice | None:
-    """The window on `inputs[1 + place]`."""
-    start, stop = options.windows[place // 2 * 2 :][:2] or SHARD
-    return None if start < 0 else slice(start, stop)
+SHARDED = -1
 
 
-def _windowed(parameters: Tensors, options: Options) -> list[Any]:
-    windows = [_window(options, place) for place in range(len(parameters))]
-    return [tensor if tensor is None or rows is None else tensor[rows] for tensor, rows in zip(parameters, windows)]
+class Inputs(NamedTuple):
+    x: Tensor
+    linears: tuple[Linear, ...]
 
 
-def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:
-    x = inputs[0]
-    tokens = (*x.shape[:-2], x.shape[-2] * options.ranks) if options.scattered else x.shape[:-1]
-    outs = [x.new_empty((*tokens, weight.shape[0])) for weight in _windowed(inputs[1:], options)[::2]]
-    return outs + [torch.empty_like(out) for out in outs if save and options.activation]
+class Settings(NamedTuple):
+    parallel: Parallel
+    # For each `Linear`, SHARDED; or, if all ranks hold it whole, the rows that this one uses. Its gradient is summed.
+    starts: list[int]
+    stops: list[int]
+    activation: str | None = None  # only a lone projection can have one
 
 
-def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
-    x, parameters = matrix(inputs[0]), _windowed(inputs[1:], options)
-    replicated = {f"parameter {i}": tensor for i, tensor in enumerate(inputs[1:]) if _window(options, i)}
-    replicated["the input"] = None if options.scattered else x
-    flow = Flow("column", inputs[0], x.dtype, options, replicated=replicated)
-    ways = len(parameters) // 2
-    outs, restore = flow.in_gathered_order(outputs[:ways])
-    pres = [matrix(pre) for pre in outputs[ways:]]
+class Saved(NamedTuple):
+    pre: Tensor | None  # the activation's argument, in gathered order
+
+
+def _used(linears: tuple[Linear, ...], settings: Settings) -> list[Linear]:
+    """The rows of each that this rank computes with."""
+    return [
+        linear if start == SHARDED else Linear._make(None if t is None else t[start:stop] for t in linear)
+        for linear, start, stop in zip(linears, settings.starts, settings.stops)
+    ]
+
+
+def _whole(linears: tuple[Linear, ...], settings: Settings) -> list[Tensor]:
+    """The tensors that all ranks hold whole."""
+    whole = [linear for linear, start in zip(linears, settings.starts) if start != SHARDED]
+    return [tensor for linear in whole for tensor in linear if tensor is not None]
+
+
+def describe(inputs: Inputs, settings: Settings) -> Description:
+    widths = [weight.shape[0] for weight, _ in _used(inputs.linears, settings)]
+    return parallel.describe("column", settings.parallel, inputs.x.shape, widths, inputs.linears[0].weight)
+
+
+def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
+    x, slices = inputs.x, settings.parallel.slices
+    tokens = (*x.shape[:-2], x.shape[-2] * slices) if slices > 1 else x.shape[:-1]
+    outs = [x.new_empty((*tokens, weight.shape[0])) for weight, _ in _used(inputs.linears, settings)]
+    return outs, Saved(torch.empty_like(outs[0]) if settings.activation else None) if save else None
+
+
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
+    x, linears = matrix(inputs.x), _used(inputs.linears, settings)
+    replicated: dict[str, Tensor | None] = {"the input": None if settings.parallel.scattered else x}
+    replicated |= {f"whole parameter {i}": tensor for i, tensor in enumerate(_whole(inputs.linears, settings))}
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
+    outs, restore = flow.tokens.in_gathered_order(results)
+    pre = None if saved is None or saved.pre is None else matrix(saved.pre)
 
     def program(chunk: Chunk) -> Program:
-        gathered = yield from flow.gather(take(x, chunk.own))
-        for i, out in enumerate(outs):
-            pre = take(pres[i], chunk.rows) if pres else None
-            epilogue = Epilogue(options.activation, parameters[2 * i + 1], pre=pre)
-            flow.matmul(gathered, parameters[2 * i].t(), take(out, chunk.rows), epilogue)
+        gathered = yield from flow.gather(take(x, chunk.held))
+        for (weight, bias), out in zip(linears, outs):
+            epilogue = Epilogue(settings.activation, bias, pre=take_any(pre, chunk.rows))
+            flow.matmul(gathered, weight.t(), take(out, chunk.rows), epilogue)
 
     flow.run(program)
     restore()
 
 
-def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors, options: Options) -> None:
-    x, weights = matrix(inputs[0]), _windowed(inputs[1:], options)[::2]
-    flow = Flow("column", inputs[0], x.dtype, options, backward=True)
-    shared = [grad for i, grad in enumerate(d_inputs[1:]) if grad is not None and _window(options, i)]
-    for grad in shared:
+def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
+    x, linears = matrix(inputs.x), _used(inputs.linears, settings)
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, x, "backward")
+    summed, d_linears = _whole(d.linears, settings), _used(d.linears, settings)
+    for grad in summed:
         grad.zero_()
-    d_parameters = _windowed(d_inputs[1:], options)
-    d_weights, d_biases = d_parameters[::2], d_parameters[1::2]
-    grads = flow.to_gathered_order(grads)
-    for i, pre in enumerate(map(matrix, saved)):
-        # No GEMM of ours made this gradient, so the epilogue runs on its own.
-        sums = None if d_biases[i] is None else new_bias_grads(pre, 1, 1)[0]
-        grad, grads[i] = grads[i], torch.empty_like(pre)
-        epilogue = Epilogue(options.activation, pre=pre, backward=True, bias_grads=sums)
-        backend_for(x).activation_backward(grad, grads[i], epilogue)
-        if sums is not None:
-            d_biases[i].copy_(sums[0])
-            d_biases[i] = None
-    needs_x = any(grad is not None for grad in d_weights)
+    grads = flow.tokens.to_gathered_order(grads)
+    if saved.pre is not None:
+        grads = [_through_activation(grads[0], matrix(saved.pre), settings.activation, d_linears[0].bias)]
+    needs_x = any(d_linear.weight is not None for d_linear in d_linears)
     whole_x = flow.for_gathering(x) if needs_x else x
 
     def program(chunk: Chunk) -> Program:
         if needs_x:
-            yield from flow.gather(take(x, chunk.own), take(whole_x, chunk.rows), Needed.MEANWHILE)
-        if d_inputs[0] is not None:
-            products = [(take(grad, chunk.rows), weight) for grad, weight in zip(grads, weights)]
-            yield from flow.reduce(products, take(matrix(d_inputs[0]), chunk.own))
+            yield from flow.gather(take(x, chunk.held), take(whole_x, chunk.rows), Needed.BY_WEIGHTS)
+        if d.x is not None:
+            products = [(take(grad, chunk.rows), weight) for grad, (weight, _) in zip(grads, linears)]
+            yield from flow.reduce(products, take(matrix(d.x), chunk.held))
 
-    def meanwhile() -> None:
-        for grad, d_weight, d_bias in zip(grads, d_weights, d_biases):
-            flow.weight_gradients(grad, whole_x, d_weight, d_bias)
-
-    flow.run(program, meanwhile)
-    for grad in shared:
+    pairs = list(zip(grads, d_linears))
+    flow.run(program, [step for grad, d_linear in pairs for step in weight_gradient(flow, grad, whole_x, d_linear)])
+    if saved.pre is None:
+        for grad, d_linear in pairs:
+            bias_gradient(grad, d_linear)
+    for grad in summed:
         flow.link.run("all_reduce", grad)
 
 
-def new_bias_grads(stripe: Tensor, chunks: int, ways: int) -> Tensor:
-    """An `Epilogue.bias_grads` for each chunk. Zeros, since with no tokens no kernel runs."""
-    return stripe.new_zeros((chunks, ways, stripe.shape[1]), dtype=torch.promote_types(stripe.dtype, torch.float32))
+def _through_activation(grad: Tensor, pre: Tensor, activation: str | None, d_bias: Tensor | None) -> Tensor:
+    """The gradient of `pre`, and of the bias. No GEMM of ours made `grad`, so the epilogue runs on its own."""
+    sums, d_pre = None if d_bias is None else new_bias_sums(pre, 1, 1)[0], torch.empty_like(pre)
+    backend_for(pre).activation_backward(grad, d_pre, Epilogue(activation, pre=pre, backward=True, bias_grads=sums))
+    if d_bias is not None and sums is not None:
+        d_bias.copy_(sums[0])
+    return d_pre
 
 
-def gemms(inputs: Tensors, options: Options) -> list[Product]:
-    flops, weights = 2 * inputs[0].numel() * options.fan, _windowed(inputs[1:], options)[::2]
-    return [Product(flops * weight.shape[0], 0, 1 + 2 * i) for i, weight in enumerate(weights)]
+OP = define(
+    "column",
+    allocate,
+    forward,
+    backward,
+    sends_forward=lambda settings: settings.parallel.scattered,
+    count_results=lambda inputs: len(inputs.linears),
+)
+flops.count(OP, describe, lambda inputs: [(inputs.x, linear.weight) for linear in inputs.linears])
 
 
-_apply = define("column", allocate, forward, backward, results=lambda inputs: len(inputs) // 2)
-count("column", gemms)
-
-
-def column(x: Tensor, parameters: Tensors, options: Options) -> Sequence[Tensor]:
-    check_input(x, parameters[0].shape[1], options)
-    return _apply(operands(x, parameters), options)
+def column(x: Tensor, linears: tuple[Linear, ...], settings: Settings) -> Results:
+    check_activation(settings.activation, optional=True)
+    check_input(x, linears[0].weight.shape[1], settings.parallel.sequence_parallel)
+    return OP.apply(Inputs(*autocast(x, linears)), settings)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
     """`activation(F.linear(x, weight, bias))` in one kernel, on one device."""
-    check_activation(activation, optional=True)
     check_tensor("the weight", weight)
     if weight.dim() not in (1, 2):
         raise ValueError(f"the weight must be [out_features, in_features] or [in_features], not {list(weight.shape)}")
@@ -129,5 +149,5 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation:
         if bias.shape not in ((), (1,), rows.shape[:1]):
             raise ValueError(f"the bias has shape {list(bias.shape)}, but the weight has {rows.shape[0]} outputs")
         bias = bias if bias.shape == rows.shape[:1] else bias.expand(rows.shape[0])
-    (y,) = column(x, [rows, bias], Options(activation=activation))
+    (y,) = column(x, (Linear(rows, bias),), Settings(Parallel("", 1, [0]), [SHARDED], [SHARDED], activation))
     return y if weight.dim() == 2 else y.squeeze(-1)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_triton.comm.link import link_named
 from tp_triton.compute.backend import backend_for
+from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_dtype, check_tensor
-from tp_triton.ops.library import refuse_second_order, refuse_transforms, register
+from tp_triton.ops.library import empty_like, refuse_second_order, refuse_transforms, register
 
 _RANK_STRIDE = 0x9E3779B97F4A7  # differs in the low 32 bits too, which are all that the CPU's generator reads
 
@@ -27,42 +27,34 @@ def draw_seed(device: torch.device | str, rank: int) -> Tensor:
     return torch.randint(2**62, (1,), device=device) + rank * _RANK_STRIDE
 
 
-def _run(x: Tensor, seed: Tensor, p: float, group: str) -> tuple[Tensor, Tensor]:
-    """With a group, the first rank's seed counts. Returns the seed that it used, for backward."""
-    out, seed = x.new_empty(x.shape), seed.clone()
-    if group:
-        link_named(group).run("broadcast", seed)
+def _run(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    out = empty_like(x)
     backend_for(x).dropout(x.contiguous(), out, seed, p, 1 / (1 - p) if p < 1 else 0.0)
-    return out, seed
+    return out
 
 
-_op = register(
-    "dropout",
-    "(Tensor x, Tensor seed, float p, str group) -> (Tensor, Tensor)",
-    _run,
-    lambda x, seed, p, group: (x.new_empty(x.shape), torch.empty_like(seed)),
-)
+_op = register("dropout", "(Tensor x, Tensor seed, float p) -> Tensor", _run, lambda x, *_: empty_like(x))
 
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, seed: Tensor, p: float, group: str) -> Tensor:
-        out, seed = _op(x, seed, p, group)
+    def forward(ctx: Any, x: Tensor, seed: Tensor, p: float) -> Tensor:
         ctx.p = p
         ctx.save_for_backward(seed)
-        return out
+        return _op(x, seed, p)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        return _op(grad, ctx.saved_tensors[0], ctx.p, "")[0], None, None, None
+        return _op(grad, ctx.saved_tensors[0], ctx.p), None, None
 
 
 def dropout(x: Tensor, p: float, group: str, rank: int, sharded: bool) -> Tensor:
     check_tensor("the input", x)
     check_dtype(x)
     refuse_transforms()
-    return _Dropout.apply(x, draw_seed(x.device, rank if sharded else 0), p, "" if sharded else group)
+    seed = draw_seed(x.device, rank) if sharded else pairs.first_ranks(draw_seed(x.device, 0), group)
+    return _Dropout.apply(x, seed, p)
 
 
 @contextmanager

@@ -1,32 +1,39 @@
 """This rank's GEMM work, for PyTorch's `FlopCounterMode`, which sees an op and not the kernels inside it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from tp_triton.ops.options import Options
+from tp_triton.ops import flat
+from tp_triton.ops.library import Inputs, Op, Settings
+from tp_triton.ops.parallel import Description
 
 
-class Product(NamedTuple):
-    """A forward GEMM. Backward has one of the same size for each of its two operands that gets a gradient."""
+def count(
+    op: Op[Inputs, Settings],
+    describe: Callable[[Inputs, Settings], Description],
+    operands: Callable[[Inputs], Sequence[tuple[Any, Any]]],
+) -> None:
+    """`operands` gives the input and the weight of each of `Work.weights`, with True for an input made inside the op.
 
-    flops: int
-    operand: int | None  # a place among the op's inputs; None for a stripe inside it, which always gets one
-    weight: int
+    Backward has a GEMM of the forward one's size for each of the two that gets a gradient.
+    """
 
+    def each(tensors: Sequence[Any], fields: Sequence[Any]) -> list[int]:
+        work, shape, _ = describe(flat.unflatten(op.inputs, tensors), flat.unflatten(op.settings, fields))
+        return [2 * prod(shape) * work.slices * prod(weight) for weight in work.weights()]
 
-Products = Callable[[Sequence[Any], Options], list[Product]]
+    def forward(tensors: Sequence[Any], save: bool, *fields: Any, **_: Any) -> int:
+        return sum(each(tensors, fields))
 
+    def backward(
+        grads: Any, tensors: Sequence[Any], saved: Any, needs: Any, again: bool, *fields: Any, **_: Any
+    ) -> int:
+        wanted = operands(flat.like(flat.unflatten(op.inputs, tensors), needs))
+        return sum(flops * sum(pair) for flops, pair in zip(each(tensors, fields), wanted))
 
-def count(name: str, products: Products) -> None:
-    def forward(inputs: Sequence[Any], save: bool, *fields: Any, **_: Any) -> int:
-        return sum(product.flops for product in products(inputs, Options(*fields)))
-
-    def backward(grads: Any, inputs: Sequence[Any], saved: Any, needs: list[bool], *fields: Any, **_: Any) -> int:
-        found = products(inputs, Options(*fields))
-        return sum(flops * ((operand is None or needs[operand]) + needs[weight]) for flops, operand, weight in found)
-
-    for op, formula in ((name, forward), (f"{name}_backward", backward)):
-        register_flop_formula(getattr(torch.ops.tp_triton, op), get_raw=True)(formula)
+    for name, formula in ((op.name, forward), (f"{op.name}_backward", backward)):
+        register_flop_formula(getattr(torch.ops.tp_triton, name), get_raw=True)(formula)

@@ -1,93 +1,170 @@
 """Turns a layer's three plain functions into a `torch.library` op, a backward op, and the autograd between them.
 
-`inputs` is the layer's tensors, with None for one that it lacks.
-- `allocate(inputs, options, save)` returns empty results, then what backward needs if `save`. It is also the fake.
-- `forward(inputs, outputs, options)` fills them.
-- `backward(grads, inputs, saved, d_inputs, options)` fills each of `d_inputs` that is not None.
+A layer has named tuples of its own for its `inputs`, its `settings`, and what it has `saved` for backward.
+- `allocate(inputs, settings, save)` returns the empty results, and the empty `saved` if `save`. It is also the fake.
+- `forward(inputs, settings, results, saved)` fills them. In inference `saved` is None.
+- `backward(inputs, settings, saved, grads, d)` fills each tensor of `d`, which is laid out as `inputs` is.
 
-All of a layer's collectives are inside these two ops. So along a chain of layers, data dependence alone keeps them in
-one order on every rank, even where uneven shards give the ranks different graphs to compile.
+The first setting is the key of the layer's group. All of a layer's collectives are inside its two ops, and an op that
+has one is called as its `ordered` overload, which a compiler may not move, drop or repeat. So the ranks stay in step
+even where uneven shards give them different graphs to compile.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
 
 from tp_triton import private
-from tp_triton.ops.options import SCHEMA, Options
+from tp_triton.comm.agreement import debugging
+from tp_triton.comm.groups import report_failure
+from tp_triton.ops import flat
 
-Tensors = Sequence[Any]  # each a Tensor or None
+Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
+Settings = TypeVar("Settings", bound=tuple[Any, ...])
+Saved = TypeVar("Saved", bound=tuple[Any, ...])
+Results = Sequence[Tensor]
+
+
+class Nothing(NamedTuple):
+    """What a layer saves if backward needs only its inputs."""
+
+
+class Op(NamedTuple, Generic[Inputs, Settings]):
+    apply: Callable[[Inputs, Settings], Results]
+    name: str
+    inputs: type[Inputs]
+    settings: type[Settings]
+    # With no autograd, and past the dispatcher, which would give meta tensors to the fake. Backward too, if true.
+    run_directly: Callable[[Inputs, Settings, bool], None]
 
 
 def define(
     name: str,
-    allocate: Callable[[Tensors, Options, bool], list[Tensor]],
-    forward: Callable[[Tensors, list[Tensor], Options], None],
-    backward: Callable[[Tensors, Tensors, Tensors, Tensors, Options], None],
-    results: Callable[[Tensors], int] = lambda inputs: 1,
-) -> Callable[[Tensors, Options], Sequence[Tensor]]:
-    def run_forward(inputs: Tensors, save: bool, *fields: Any) -> list[Tensor]:
-        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+    allocate: Callable[[Inputs, Settings, bool], tuple[Results, Saved | None]],
+    forward: Callable[[Inputs, Settings, Results, Saved | None], None],
+    backward: Callable[[Inputs, Settings, Saved, Results, Inputs], None],
+    sends_forward: Callable[[Settings], bool] = lambda settings: True,
+    count_results: Callable[[Inputs], int] = lambda inputs: 1,
+) -> Op[Inputs, Settings]:
+    hints = get_type_hints(backward)
+    inputs_type, settings_type, saved_type = hints["inputs"], hints["settings"], hints["saved"]
+
+    def allocated(tensors: list[Any], save: bool, *fields: Any, run: bool = False) -> list[Tensor]:
+        inputs, settings = flat.unflatten(inputs_type, tensors), flat.unflatten(settings_type, fields)
+        results, saved = allocate(inputs, settings, save)
+        if run:
+            forward(inputs, settings, results, saved)
+        return [*results, *(tensor for tensor in flat.flatten(saved or ()) if tensor is not None)]
+
+    def run_forward(tensors: list[Any], save: bool, *fields: Any) -> list[Tensor]:
+        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
             raise NotImplementedError("an exported tp-triton layer has no backward: run it under torch.no_grad()")
-        options = Options(*fields)
-        outputs = allocate(inputs, options, save)
-        forward(inputs, outputs, options)
-        return outputs
+        return allocated(tensors, save, *fields, run=True)
 
-    def fake_forward(inputs: Tensors, save: bool, *fields: Any) -> list[Tensor]:
-        return allocate(inputs, Options(*fields), save)
+    def new_gradients(grads: Results, tensors: list[Any], kept: Results, needs: list[bool], *_: Any) -> list[Tensor]:
+        return [empty_like(tensor) for tensor, need in zip(tensors, needs) if need]
 
-    def fake_backward(grads: Tensors, inputs: Tensors, saved: Tensors, needs: list[bool], *fields: Any) -> list[Tensor]:
-        return [empty_like(tensor) for tensor, need in zip(inputs, needs) if need]
-
-    def run_backward(grads: Tensors, inputs: Tensors, saved: Tensors, needs: list[bool], *fields: Any) -> list[Tensor]:
-        wanted = fake_backward(grads, inputs, saved, needs)
-        backward(grads, inputs, saved, _spread(wanted, needs), Options(*fields))
+    def run_backward(
+        grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
+    ) -> list[Tensor]:
+        inputs, settings = flat.unflatten(inputs_type, tensors), flat.unflatten(settings_type, fields)
+        saved = flat.unflatten(saved_type, kept)
+        if again:
+            results, saved = allocate(inputs, settings, True)
+            if any(tensor is not None for tensor in flat.flatten(saved or ())):
+                forward(inputs, settings, results, saved)
+            del results
+        wanted = new_gradients(grads, tensors, kept, needs)
+        backward(inputs, settings, saved, grads, flat.like(inputs, _spread(wanted, needs)))
         return wanted
 
-    forward_op = register(name, f"(Tensor?[] inputs, bool save, {SCHEMA}) -> Tensor[]", run_forward, fake_forward)
-    backward_op = register(
+    def run_directly(inputs: Inputs, settings: Settings, train: bool) -> None:
+        tensors, fields, count = flat.flatten(inputs), flat.flatten(settings), count_results(inputs)
+        outputs = allocated(tensors, train, *fields, run=True)
+        if train:
+            run_backward(outputs[:count], tensors, outputs[count:], [t is not None for t in tensors], False, *fields)
+
+    settings_schema = flat.schema(settings_type)
+    forward_op = register_on_group(
+        name, f"(Tensor?[] inputs, bool save, {settings_schema}) -> Tensor[]", run_forward, allocated
+    )
+    backward_op = register_on_group(
         f"{name}_backward",
-        f"(Tensor[] grads, Tensor?[] inputs, Tensor[] saved, bool[] needs, {SCHEMA}) -> Tensor[]",
+        f"(Tensor[] grads, Tensor?[] inputs, Tensor[] saved, bool[] needs, bool again, {settings_schema}) -> Tensor[]",
         run_backward,
-        fake_backward,
+        new_gradients,
     )
 
     class Layer(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, options: Options, needs: list[bool], *inputs: Any) -> tuple[Tensor, ...]:
-            outputs, count = forward_op(list(inputs), True, *options), results(inputs)
-            ctx.options, ctx.needs = options, needs
-            ctx.save_for_backward(*inputs, *outputs[count:])
-            return tuple(outputs[:count])
+        def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
+            op = forward_op.ordered if call.ordered else forward_op.default
+            outputs = op(list(tensors), not call.again, *call.fields)
+            ctx.call = call
+            ctx.save_for_backward(*tensors, *outputs[call.results :])
+            return tuple(outputs[: call.results])
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
             refuse_second_order()
-            saved, count = list(ctx.saved_tensors), len(ctx.needs)
-            wanted = backward_op(list(grads), saved[:count], saved[count:], ctx.needs, *ctx.options)
-            return None, None, *_spread(wanted, ctx.needs)
+            call, saved = ctx.call, list(ctx.saved_tensors)
+            op, count = backward_op.ordered if call.fields[0] else backward_op.default, len(call.needs)
+            wanted = op(list(grads), saved[:count], saved[count:], call.needs, call.again, *call.fields)
+            return None, *_spread(wanted, call.needs)
 
-    def apply(inputs: Tensors, options: Options) -> Sequence[Tensor]:
+    def apply(inputs: Inputs, settings: Settings) -> Results:
         refuse_transforms()
+        tensors, fields = flat.flatten(inputs), flat.flatten(settings)
+        ordered = bool(fields[0]) and (sends_forward(settings) or debugging())
         if torch.is_grad_enabled():
-            needs = [tensor is not None and tensor.requires_grad for tensor in inputs]
+            needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
             if any(needs):
-                return Layer.apply(options, needs, *inputs)
-        return forward_op(list(inputs), False, *options)
+                # A compiled checkpoint cannot repeat an ordered op, so the op saves nothing and repeats itself.
+                again = ordered and torch.compiler.is_dynamo_compiling() and private.compiling_a_checkpoint()
+                return Layer.apply(_Call(fields, needs, count_results(inputs), ordered, again), *tensors)
+        return (forward_op.ordered if ordered else forward_op.default)(tensors, False, *fields)
 
-    return apply
+    return Op(apply, name, inputs_type, settings_type, run_directly)
+
+
+class _Call(NamedTuple):
+    fields: list[Any]  # the flattened settings
+    needs: list[bool]  # which inputs get a gradient
+    results: int
+    ordered: bool
+    again: bool  # backward runs the forward pass first
 
 
 def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An op with no autograd of its own, which costs a fraction of `torch.library.custom_op`'s host time."""
-    torch.library.define(f"tp_triton::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
     private.never_compile(run)
+    torch.library.define(f"tp_triton::{name}", schema, tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(f"tp_triton::{name}", "default", run)
-    torch.library.register_fake(f"tp_triton::{name}", fake)
-    return getattr(torch.ops.tp_triton, name).default
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.tp_triton, packet), overload or "default")
+    private.keep_in_order(op, fake) if overload == "ordered" else torch.library.register_fake(op, fake)
+    return op
+
+
+class Overloads(NamedTuple):
+    default: Any
+    ordered: Any
+
+
+def register_on_group(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Overloads:
+    """An op with a `str group` argument. If it raises, the group's other ranks are told."""
+    group = schema[: schema.index("str group")].count(",")
+
+    def reporting(*arguments: Any) -> Any:
+        try:
+            return run(*arguments)
+        except BaseException as error:
+            report_failure(arguments[group], error)
+            raise
+
+    return Overloads(register(name, schema, reporting, fake), register(f"{name}.ordered", schema, reporting, fake))
 
 
 def empty_like(tensor: Tensor) -> Tensor:

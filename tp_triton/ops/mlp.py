@@ -1,6 +1,6 @@
-"""The MLP, plain or gated: `(activation(x W1ᵀ + b1) * (x W_upᵀ + b_up)) W2ᵀ + b2`, summed over the ranks.
+"""The MLP, plain or gated: `out(activation(first(x)) * up(x))`, summed over the ranks.
 
-Inputs are `x` and then `Weights`. Training saves `x` and the pre-activation stripes; backward rebuilds the rest.
+Training saves `x` and the shards from before the activation. Backward rebuilds the rest.
 """
 
 from math import prod
@@ -9,129 +9,147 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton.comm.pipeline import HAND_OVER, Needed, Program
+from tp_triton.comm.pipeline import Program
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.ops.checks import check_activation, check_input, operands
-from tp_triton.ops.column import new_bias_grads
-from tp_triton.ops.flops import Product, count
-from tp_triton.ops.flow import Chunk, Flow, matrix, take
-from tp_triton.ops.library import Tensors, define, empty_like
-from tp_triton.ops.options import Options
+from tp_triton.ops import flops, parallel
+from tp_triton.ops.checks import autocast, check_activation, check_input
+from tp_triton.ops.flow import Flow
+from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradient
+from tp_triton.ops.library import Results, define, empty_like
+from tp_triton.ops.parallel import Description, Parallel
+from tp_triton.ops.tensors import MLP
+from tp_triton.ops.tokens import Chunk, matrix, take, take_any
+from tp_triton.schedule.work import Needed
 
 
-class Weights(NamedTuple):
-    """This rank's parameters, or their gradients. None where there is none."""
-
-    w1: Any  # [stripe, hidden]; the gate, if there is a `w_up`
-    b1: Any
-    w_up: Any
-    b_up: Any
-    w2: Any  # [hidden, stripe]
-    b2: Any  # whole on every rank
-
-    @property
-    def gated(self) -> bool:
-        return self.w_up is not None
+class Inputs(NamedTuple):
+    x: Tensor
+    mlp: MLP
 
 
-def new_stripes(x: Tensor, w: Weights, options: Options) -> list[Tensor]:
-    tokens = prod(x.shape[:-1]) * options.fan
-    return [w.w1.new_empty((tokens, w.w1.shape[0])) for _ in range(1 + w.gated)]
+class Settings(NamedTuple):
+    parallel: Parallel
+    activation: str
+
+
+class Saved(NamedTuple):
+    """`[tokens, width]`, in gathered order."""
+
+    pre: Tensor  # the activation's argument
+    up: Tensor | None  # what the activation is multiplied by
+
+
+def new_saved(x: Tensor, mlp: MLP, slices: int) -> Saved:
+    pre = mlp.first.weight.new_empty((prod(x.shape[:-1]) * slices, mlp.first.weight.shape[0]))
+    return Saved(pre, None if mlp.up is None else torch.empty_like(pre))
 
 
 def forward_steps(
     flow: Flow,
     chunk: Chunk,
-    x: Tensor,
-    w: Weights,
-    activation: str | None,
-    stripes: Tensors,
+    inputs: Inputs,
+    activation: str,
+    saved: Saved | None,
     out: Tensor,
     skip: Tensor | None = None,
 ) -> Program:
-    """`x`, `out` and `skip` are the chunk's own rows. `stripes` are whole, and there are none in inference."""
+    """`inputs.x`, `out` and `skip` are this rank's rows of the chunk. `saved` is whole."""
+    x, (first, up, last) = inputs
+    del inputs
     x = yield from flow.gather(x)
-    hidden = x.new_empty(x.shape[0], w.w1.shape[0])
-    pre, up = _two([take(stripe, chunk.rows) for stripe in stripes])
-    flow.matmul(
-        x, w.w1.t(), hidden, Epilogue(activation, w.b1, w.b_up, pre=pre, up=up), w.w_up.t() if w.gated else None
-    )
-    yield HAND_OVER
-    products = [(hidden, w.w2.t())]
+    hidden = x.new_empty(x.shape[0], first.weight.shape[0])
+    pre, product = (None, None) if saved is None else (take(saved.pre, chunk.rows), take_any(saved.up, chunk.rows))
+    up_weight, up_bias = (None, None) if up is None else (up.weight.t(), up.bias)
+    flow.matmul(x, first.weight.t(), hidden, Epilogue(activation, first.bias, up_bias, pre=pre, up=product), up_weight)
+    products = [(hidden, last.weight.t())]
     del x, hidden  # or each chunk would keep them until the end
-    yield from flow.reduce(products, out, w.b2, skip)
+    yield from flow.reduce(products, out, last.bias, skip)
 
 
-def run_backward(
-    flow: Flow, dy: Tensor, x: Tensor, w: Weights, activation: str | None, stripes: Tensors, dx: Any, dw: Weights
-) -> None:
-    """The input's gradient is reduced behind the weight gradients."""
-    d_stripes = [torch.empty_like(stripe) for stripe in stripes]
-    hidden = None if dw.w2 is None else torch.empty_like(stripes[0])
-    needs_x = dw.w1 is not None or dw.w_up is not None
+def run_backward(flow: Flow, inputs: Inputs, activation: str, saved: Saved, dy: Tensor, d: Inputs) -> None:
+    """The input's gradient is reduced behind the weights'."""
+    x, dy, columns, d_columns = matrix(inputs.x), matrix(dy), inputs.mlp.columns, d.mlp.columns
+    d_shards = [torch.empty_like(saved.pre) for _ in columns]
+    hidden = None if d.mlp.out.weight is None else torch.empty_like(saved.pre)
+    needs_x = any(d_column.weight is not None for d_column in d_columns)
     whole_dy, whole_x = flow.for_gathering(dy), flow.for_gathering(x) if needs_x else x
-    sums = None if dw.b1 is None and dw.b_up is None else new_bias_grads(stripes[0], len(flow.chunks), len(stripes))
+    biased = any(d_column.bias is not None for d_column in d_columns)
+    sums = new_bias_sums(saved.pre, len(flow.tokens.chunks), len(columns)) if biased else None
 
     def program(chunk: Chunk) -> Program:
-        gathered = yield from flow.gather(take(dy, chunk.own), take(whole_dy, chunk.rows))
+        gathered = yield from flow.gather(take(dy, chunk.held), take(whole_dy, chunk.rows))
         if needs_x:
-            yield from flow.gather(take(x, chunk.own), take(whole_x, chunk.rows), Needed.MEANWHILE)
-        pre, up = _two([take(stripe, chunk.rows) for stripe in stripes])
-        d_pre, d_up = _two([take(stripe, chunk.rows) for stripe in d_stripes])
+            yield from flow.gather(take(x, chunk.held), take(whole_x, chunk.rows), Needed.BY_WEIGHTS)
+        d_pre, *d_up = pieces = [take(d_shard, chunk.rows) for d_shard in d_shards]
         epilogue = Epilogue(
-            activation, pre=pre, up=up, backward=True, d_up=d_up,
-            hidden=None if hidden is None else take(hidden, chunk.rows),
+            activation,
+            pre=take(saved.pre, chunk.rows),
+            up=take_any(saved.up, chunk.rows),
+            backward=True,
+            d_up=d_up[0] if d_up else None,
+            hidden=take_any(hidden, chunk.rows),
             bias_grads=None if sums is None else sums[chunk.number],
-        )  # fmt: skip
-        flow.matmul(gathered, w.w2, d_pre, epilogue)
-        if dx is not None:
-            yield HAND_OVER
-            yield from flow.reduce([(d_pre, w.w1), (d_up, w.w_up)][: len(stripes)], take(dx, chunk.own))
+        )
+        flow.matmul(gathered, inputs.mlp.out.weight, d_pre, epilogue)
+        if d.x is not None:
+            products = [(piece, column.weight) for piece, column in zip(pieces, columns)]
+            yield from flow.reduce(products, take(matrix(d.x), chunk.held))
 
-    def meanwhile() -> None:
-        flow.weight_gradients(whole_dy, stripes[0] if hidden is None else hidden, dw.w2, dw.b2)
-        for way, (d_stripe, d_weight, d_bias) in enumerate(zip(d_stripes, (dw.w1, dw.w_up), (dw.b1, dw.b_up))):
-            flow.weight_gradients(d_stripe, whole_x, d_weight)
-            if sums is not None and d_bias is not None:
-                d_bias.copy_(sums[:, way].sum(0))
-
-    flow.run(program, meanwhile)
-
-
-def _two(tensors: list[Tensor]) -> list[Any]:
-    return [*tensors, None, None][:2]
+    weights = weight_gradient(flow, whole_dy, hidden, d.mlp.out)
+    for d_shard, d_column in zip(d_shards, d_columns):
+        weights += weight_gradient(flow, d_shard, whole_x, d_column)
+    flow.run(program, weights)
+    bias_gradient(whole_dy, d.mlp.out)
+    for way, d_column in enumerate(d_columns):
+        if sums is not None and d_column.bias is not None:
+            d_column.bias.copy_(sums[:, way].sum(0))
 
 
-def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:
-    x = inputs[0]
-    return [empty_like(x), *(new_stripes(x, Weights(*inputs[1:]), options) if save else ())]
+def describe(inputs: Inputs, settings: Settings) -> Description:
+    weight, gated = inputs.mlp.first.weight, inputs.mlp.up is not None
+    return parallel.describe("mlp", settings.parallel, inputs.x.shape, weight.shape[:1], weight, gated)
 
 
-def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
-    x, w, out = matrix(inputs[0]), Weights(*inputs[1:]), matrix(outputs[0])
-    replicated = {"the input": None if options.scattered else x, "the output bias": w.b2}
-    flow = Flow("mlp", inputs[0], x.dtype, options, gated=w.gated, replicated=replicated)
-    flow.run(lambda c: forward_steps(flow, c, take(x, c.own), w, options.activation, outputs[1:], take(out, c.own)))
+def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
+    return [empty_like(inputs.x)], new_saved(inputs.x, inputs.mlp, settings.parallel.slices) if save else None
 
 
-def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors, options: Options) -> None:
-    x, w = inputs[0], Weights(*inputs[1:])
-    flow = Flow("mlp", x, x.dtype, options, gated=w.gated, backward=True)
-    dx = None if d_inputs[0] is None else matrix(d_inputs[0])
-    run_backward(flow, matrix(grads[0]), matrix(x), w, options.activation, saved, dx, Weights(*d_inputs[1:]))
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
+    x, out = matrix(inputs.x), matrix(results[0])
+    replicated = {"the input": None if settings.parallel.scattered else x, "the output bias": inputs.mlp.out.bias}
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
+
+    def program(chunk: Chunk) -> Program:
+        rows = Inputs(take(x, chunk.held), inputs.mlp)
+        return forward_steps(flow, chunk, rows, settings.activation, saved, take(out, chunk.held))
+
+    flow.run(program)
 
 
-def gemms(inputs: Tensors, options: Options) -> list[Product]:
-    x, w = inputs[0], Weights(*inputs[1:])
-    flops = 2 * x.numel() * options.fan * w.w1.shape[0]
-    return [Product(flops, 0, 1), Product(flops * w.gated, 0, 3), Product(flops, None, 5)]
+def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, inputs.x, "backward")
+    run_backward(flow, inputs, settings.activation, saved, grads[0], d)
 
 
-_apply = define("mlp", allocate, forward, backward)
-count("mlp", gemms)
+def operands(x: Any, mlp: MLP) -> list[tuple[Any, Any]]:
+    """As `flops.count` takes them."""
+    return [*((x, column.weight) for column in mlp.columns), (True, mlp.out.weight)]
 
 
-def mlp(x: Tensor, w: Weights, options: Options) -> Tensor:
-    check_activation(options.activation)
-    check_input(x, w.w1.shape[1], options)
-    return _apply(operands(x, w), options)[0]
+OP = define("mlp", allocate, forward, backward)
+flops.count(OP, describe, lambda inputs: operands(*inputs))
+
+
+def check(mlp: MLP, activation: str) -> None:
+    """A module's layers can be replaced one at a time, and a kernel would read past the end of a smaller one."""
+    check_activation(activation)
+    shape = mlp.first.weight.shape
+    if mlp.out.weight.shape != shape[::-1] or (mlp.up is not None and mlp.up.weight.shape != shape):
+        shapes = [list(linear.weight.shape) for linear in (*mlp.columns, mlp.out)]
+        raise ValueError(f"weights whose shards have the shapes {shapes} do not make an MLP")
+
+
+def mlp(x: Tensor, weights: MLP, settings: Settings) -> Tensor:
+    check(weights, settings.activation)
+    check_input(x, weights.first.weight.shape[1], settings.parallel.sequence_parallel)
+    return OP.apply(Inputs(*autocast(x, weights)), settings)[0]

@@ -1,52 +1,69 @@
-"""LayerNorm or RMSNorm over the last dimension. Inputs are `x, weight, bias`."""
+"""LayerNorm or RMSNorm over the last dimension."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
-from tp_triton.comm import agreement
-from tp_triton.comm.link import link_named
+from tp_triton.comm.groups import link_named
 from tp_triton.compute.backend import backend_for
 from tp_triton.ops.checks import check_device, check_dtype, check_input
-from tp_triton.ops.flow import matrix
-from tp_triton.ops.library import Tensors, define
-from tp_triton.ops.options import Options
+from tp_triton.ops.library import Nothing, Results, define, empty_like
+from tp_triton.ops.tensors import Norm
+from tp_triton.ops.tokens import matrix
 
 
-def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:
-    return [inputs[0].new_empty(inputs[0].shape)]
+class Inputs(NamedTuple):
+    x: Tensor
+    norm: Norm
 
 
-def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
-    x, weight, bias = packed(inputs)
-    agreement.compare(link_named(options.group), "norm", {}, {"the weight": weight, "the bias": bias})
-    backend_for(x).norm(matrix(x), weight, bias, matrix(outputs[0]), options.eps, options.centre)
+class Settings(NamedTuple):
+    group: str
+    scattered: bool  # each rank sees only its own tokens, so the parameters' gradients are summed
+    eps: float
+    centre: bool  # LayerNorm, not RMSNorm
 
 
-def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors, options: Options) -> None:
-    """A second gradient is that of a residual which goes round the norm."""
-    x, weight = packed(inputs[:2])
-    d_out, d_skip = [*(matrix(grad) for grad in packed(grads)), None][:2]
-    dx = x.new_empty(x.shape) if d_inputs[0] is None else d_inputs[0]
-    sums = backend_for(x).norm_backward(d_out, matrix(x), weight, d_skip, matrix(dx), options.eps, options.centre)
-    wanted = [(grad, place) for place, grad in enumerate(d_inputs[1:]) if grad is not None]
-    if wanted and options.scattered:  # each rank has seen only its own tokens
-        link_named(options.group).run("all_reduce", sums)
+def packed(norm: Norm) -> Norm:
+    return Norm(norm.weight.contiguous(), None if norm.bias is None else norm.bias.contiguous())
+
+
+def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Nothing | None]:
+    return [empty_like(inputs.x)], Nothing() if save else None
+
+
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: Nothing | None) -> None:
+    x, (weight, bias) = matrix(inputs.x.contiguous()), packed(inputs.norm)
+    link_named(settings.group).compare("norm", {}, {"the weight": weight, "the bias": bias})
+    backend_for(x).norm(x, weight, bias, matrix(results[0]), settings.eps, settings.centre)
+
+
+def backward(inputs: Inputs, settings: Settings, saved: Nothing, grads: Results, d: Inputs) -> None:
+    run_backward(inputs, settings, grads[0], None, d)
+
+
+def run_backward(inputs: Inputs, settings: Settings, d_out: Tensor, d_skip: Tensor | None, d: Inputs) -> None:
+    """`d_skip` is the gradient of a residual that goes round the norm, and is added to the input's."""
+    x, d_out, weight = matrix(inputs.x.contiguous()), matrix(d_out.contiguous()), inputs.norm.weight.contiguous()
+    d_skip = None if d_skip is None else matrix(d_skip.contiguous())
+    dx = empty_like(x) if d.x is None else matrix(d.x)
+    sums = backend_for(x).norm_backward(d_out, x, weight, d_skip, dx, settings.eps, settings.centre)
+    wanted = [(grad, place) for place, grad in enumerate(d.norm) if grad is not None]
+    if wanted and settings.scattered:
+        link_named(settings.group).run("all_reduce", sums)
     for grad, place in wanted:
         grad.copy_(sums[place])
 
 
-def packed(tensors: Tensors) -> Tensors:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+OP = define("norm", allocate, forward, backward, sends_forward=lambda settings: False)
 
 
-_apply = define("norm", allocate, forward, backward)
-
-
-def check(x: Tensor, weight: Tensor, options: Options) -> None:
-    check_input(x, weight.shape[0], options)
+def check(x: Tensor, norm: Norm, sequence_parallel: bool) -> None:
+    check_input(x, norm.weight.shape[0], sequence_parallel)
     check_dtype(x)
-    check_device(x, weight)
+    check_device(x, norm.weight)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    check(x, weight, options)
-    return _apply([x, weight, bias], options)[0]
+def norm(x: Tensor, weights: Norm, settings: Settings) -> Tensor:
+    check(x, weights, settings.scattered)
+    return OP.apply(Inputs(x, weights), settings)[0]

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_triton import private
-from tp_triton.comm import agreement
-from tp_triton.comm.link import Link, link_named
+from tp_triton.comm.groups import link_named, place_in
+from tp_triton.comm.link import Link
 from tp_triton.kernels.config import cdiv
-from tp_triton.ops.library import refuse_second_order, refuse_transforms, register
+from tp_triton.ops.library import empty_like, refuse_second_order, refuse_transforms, register_on_group
 from tp_triton.sharding import span
 
 _REVERSE = {
@@ -25,29 +24,39 @@ _REVERSE = {
 
 
 def _allocate(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-    link = link_named(group)
     shape: list[Any] = list(x.shape)
     if move == "all_gather":
         shape[dim] = size
-    elif move != "all_reduce":
-        step = cdiv(size, link.ranks)  # `span`, for sizes that may be symbolic
-        shape[dim] = torch.sym_min((link.rank + 1) * step, size) - torch.sym_min(link.rank * step, size)
+    elif move in ("slice", "reduce_scatter"):
+        rank, ranks = place_in(group)
+        step = cdiv(size, ranks)  # `span`, for sizes that may be symbolic
+        shape[dim] = torch.sym_min((rank + 1) * step, size) - torch.sym_min(rank * step, size)
     return x.new_empty(shape)
 
 
 def _run(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-    """`size` is the whole length of `dim`; or, for an all-reduce, a tag or 0."""
-    link, out = link_named(group), _allocate(x, move, group, dim, size)
+    """`size` is the whole length of `dim`."""
     if move == "slice":
-        return out.copy_(x.narrow(dim, span(size, link.ranks, link.rank).start, out.shape[dim]))
-    facts = {"the whole shape": (out if move == "all_gather" else x).shape, "the dtype": x.dtype}
-    agreement.compare(link, move, facts, {}, x if dim == -2 else None)
-    if move == "all_reduce":
-        return _sum_tagged(link, x, size, out) if size else link.run("all_reduce", out.copy_(x))
+        rank, ranks = place_in(group)
+        share = span(size, ranks, rank)
+        return empty_like(piece := x.narrow(dim, share.start, len(share))).copy_(piece)
+    link = link_named(group)
+    shape = list(x.shape)
+    if move == "all_gather":
+        shape[dim] = size
+    link.compare(move, {"the whole shape": shape, "the dtype": x.dtype}, {}, x if dim == -2 else None)
+    if move == "all_gather":
+        return gather_over(link, x, dim, size)
+    out = _allocate(x, move, group, dim, size)
     if move == "reduce_scatter":
         by_rank = x.unflatten(dim, (link.ranks, size // link.ranks)).movedim(dim - 1, 0).contiguous()
         link.run("reduce_scatter", out.view(-1), by_rank.view(-1))
         return out
+    return link.run("all_reduce" if move == "all_reduce" else "broadcast", out.copy_(x))
+
+
+def gather_over(link: Link, x: Tensor, dim: int, size: int) -> Tensor:
+    """Joins the ranks' pieces, which follow `torch.chunk`. It is not differentiable."""
     shape = list(x.shape)
     shape[dim] = step = cdiv(size, link.ranks)
     padded = x.contiguous()
@@ -57,19 +66,14 @@ def _run(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
     pieces = x.new_empty((link.ranks, *shape))
     link.run("all_gather", pieces.view(-1), padded.view(-1))
     lengths = [len(span(size, link.ranks, rank)) for rank in range(link.ranks)]
-    return torch.cat([piece.narrow(dim, 0, length) for piece, length in zip(pieces, lengths)], dim, out=out)
+    return torch.cat([piece.narrow(dim, 0, length) for piece, length in zip(pieces, lengths)], dim).contiguous()
 
 
-def _sum_tagged(link: Link, x: Tensor, tag: int, out: Tensor) -> Tensor:
-    """The tag's bits are summed with `x`, which shows whether every rank sent the same one."""
-    bits = (tag >> torch.arange(32, device=x.device) & 1).to(x.dtype)
-    total, tags = link.run("all_reduce", torch.cat([x.flatten(), bits])).split([x.numel(), 32])
-    message = "the ranks summed different gradients with one another: they ran, or were compiled, in different orders"
-    private.assert_on_device((tags == bits * link.ranks).all(), message)
-    return out.copy_(total.view(x.shape))
+_ops = register_on_group("move", "(Tensor x, str move, str group, int dim, SymInt size) -> Tensor", _run, _allocate)
 
 
-_op = register("move", "(Tensor x, str move, str group, int dim, SymInt size) -> Tensor", _run, _allocate)
+def _op(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
+    return (_ops.default if move == "slice" else _ops.ordered)(x, move, group, dim, size)
 
 
 class _Move(torch.autograd.Function):
@@ -90,13 +94,14 @@ def _move(x: Tensor, move: str, group: str, dim: int = -1, size: int = 0) -> Ten
     return _Move.apply(x, move, group, dim, size) if group else x
 
 
-def sum_gradient(x: Tensor, group: str, tag: int = 0) -> Tensor:
-    """`x` itself. For a replicated tensor that each rank uses in its own way, so that their gradients add.
+def sum_gradient(x: Tensor, group: str) -> Tensor:
+    """`x` itself. For a replicated tensor that each rank uses in its own way, so that their gradients add."""
+    return _move(x, "keep", group) if x.requires_grad else x
 
-    Nothing waits for a parameter's gradient, so ranks that compile different graphs might order two such sums
-    differently. A 32-bit `tag` for each parameter turns that into an error.
-    """
-    return _move(x, "keep", group, -1, tag) if x.requires_grad else x
+
+def first_ranks(x: Tensor, group: str) -> Tensor:
+    """The first rank's `x`, which has no gradient."""
+    return _op(x, "broadcast", group, -1, 0)
 
 
 def sum_partials(x: Tensor, group: str) -> Tensor:

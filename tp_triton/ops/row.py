@@ -1,58 +1,79 @@
-"""A row-parallel projection: this rank's stripe `[..., width]` to the sum over ranks, `[..., hidden]`.
+"""A row-parallel projection: this rank's shard `[..., width]` to the sum over ranks, `[..., hidden]`."""
 
-Inputs are `stripe, weight, bias`.
-"""
+from typing import NamedTuple
 
 from torch import Tensor
 
 from tp_triton.comm.pipeline import Program
-from tp_triton.ops.checks import check_input, check_sequence, operands
-from tp_triton.ops.flops import Product, count
-from tp_triton.ops.flow import Chunk, Flow, matrix, take
-from tp_triton.ops.library import Tensors, define
-from tp_triton.ops.options import Options
+from tp_triton.ops import flops, parallel
+from tp_triton.ops.checks import autocast, check_input, check_sequence
+from tp_triton.ops.flow import Flow
+from tp_triton.ops.gradients import bias_gradient, weight_gradient
+from tp_triton.ops.library import Nothing, Results, define
+from tp_triton.ops.parallel import Description, Parallel
+from tp_triton.ops.tensors import Linear
+from tp_triton.ops.tokens import Chunk, matrix, take
 
 
-def allocate(inputs: Tensors, options: Options, save: bool) -> list[Tensor]:
-    stripe, weight, _ = inputs
-    tokens = (*stripe.shape[:-2], stripe.shape[-2] // options.ranks) if options.scattered else stripe.shape[:-1]
-    return [stripe.new_empty((*tokens, weight.shape[0]))]
+class Inputs(NamedTuple):
+    shard: Tensor
+    linear: Linear
 
 
-def forward(inputs: Tensors, outputs: list[Tensor], options: Options) -> None:
-    _, weight, bias = inputs
-    flow = Flow("row", outputs[0], weight.dtype, options, replicated={"the bias": bias})
-    (stripe,), out = flow.to_gathered_order(inputs[:1]), matrix(outputs[0])
-    flow.run(lambda chunk: flow.reduce([(take(stripe, chunk.rows), weight.t())], take(out, chunk.own), bias))
+def _result_shape(inputs: Inputs, settings: Parallel) -> tuple[int, ...]:
+    shape = inputs.shard.shape
+    tokens = (*shape[:-2], shape[-2] // settings.ranks) if settings.scattered else shape[:-1]
+    return (*tokens, inputs.linear.weight.shape[0])
 
 
-def backward(grads: Tensors, inputs: Tensors, saved: Tensors, d_inputs: Tensors, options: Options) -> None:
-    weight, dy = inputs[1], matrix(grads[0])
-    flow = Flow("row", grads[0], weight.dtype, options, backward=True)
+def describe(inputs: Inputs, settings: Parallel) -> Description:
+    weight = inputs.linear.weight
+    return parallel.describe("row", settings, _result_shape(inputs, settings), weight.shape[1:], weight)
+
+
+def allocate(inputs: Inputs, settings: Parallel, save: bool) -> tuple[Results, Nothing | None]:
+    return [inputs.shard.new_empty(_result_shape(inputs, settings))], Nothing() if save else None
+
+
+def forward(inputs: Inputs, settings: Parallel, results: Results, saved: Nothing | None) -> None:
+    weight, bias = inputs.linear
+    flow = parallel.begin(
+        describe(inputs, settings), settings, weight, parallel.forward_pass(saved), {"the bias": bias}
+    )
+    (shard,), out = flow.tokens.to_gathered_order([inputs.shard]), matrix(results[0])
+    flow.run(lambda chunk: flow.reduce([(take(shard, chunk.rows), weight.t())], take(out, chunk.held), bias))
+
+
+def backward(inputs: Inputs, settings: Parallel, saved: Nothing, grads: Results, d: Inputs) -> None:
+    run_backward(parallel.begin(describe(inputs, settings), settings, inputs.shard, "backward"), inputs, grads[0], d)
+
+
+def run_backward(flow: Flow, inputs: Inputs, dy: Tensor, d: Inputs) -> None:
+    dy = matrix(dy)
     whole_dy = flow.for_gathering(dy)
-    d_stripes, restore = flow.in_gathered_order([] if d_inputs[0] is None else d_inputs[:1])
+    d_shards, restore = flow.tokens.in_gathered_order([] if d.shard is None else [d.shard])
 
     def program(chunk: Chunk) -> Program:
-        gathered = yield from flow.gather(take(dy, chunk.own), take(whole_dy, chunk.rows))
-        for d_stripe in d_stripes:
-            flow.matmul(gathered, weight, take(d_stripe, chunk.rows))
+        gathered = yield from flow.gather(take(dy, chunk.held), take(whole_dy, chunk.rows))
+        for d_shard in d_shards:
+            flow.matmul(gathered, inputs.linear.weight, take(d_shard, chunk.rows))
 
     flow.run(program)
     restore()
-    # Every rank has all of dy by now, so the replicated bias gets its whole gradient, to the same bits.
-    flow.weight_gradients(whole_dy, flow.to_gathered_order(inputs[:1])[0], *d_inputs[1:])
+    (shard,) = flow.tokens.to_gathered_order([inputs.shard])
+    for step in weight_gradient(flow, whole_dy, shard, d.linear):
+        step()
+    bias_gradient(whole_dy, d.linear)  # every rank has all of dy by now, so all get the same bits
 
 
-def gemms(inputs: Tensors, options: Options) -> list[Product]:
-    return [Product(2 * inputs[0].numel() * inputs[1].shape[0], 0, 1)]
+OP = define("row", allocate, forward, backward)
+flops.count(OP, describe, lambda inputs: [(inputs.shard, inputs.linear.weight)])
 
 
-_apply = define("row", allocate, forward, backward)
-count("row", gemms)
-
-
-def row(stripe: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    check_input(stripe, weight.shape[1], options, "this rank's stripe of the layer's input has")
-    if options.scattered:
-        check_sequence(stripe.shape[-2], options.ranks)
-    return _apply(operands(stripe, (weight, bias)), options)[0]
+def row(shard: Tensor, linear: Linear, settings: Parallel) -> Tensor:
+    check_input(
+        shard, linear.weight.shape[1], settings.sequence_parallel, "this rank's stripe of the layer's input has"
+    )
+    if settings.scattered:
+        check_sequence(shard.shape[-2], settings.ranks)
+    return OP.apply(Inputs(*autocast(shard, linear)), settings)[0]

@@ -1,42 +1,68 @@
 """How many chunks, and how large. Pure functions of sizes and an agreed profile, so every rank gets one answer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tp_triton.kernels.config import cdiv
-from tp_triton.schedule.cost import Work, total_us
+from tp_triton.schedule.cost import best_backward, total_us
 from tp_triton.schedule.profiles import Profile
+from tp_triton.schedule.work import Work
 
 TILE_ROWS = 128
 _MOST_CHUNKS = 8
 _RATIOS = (1.0, 0.8, 0.6, 0.4, 1.3, 2.0)  # of each chunk to the one before
 _LEAST_GAIN = 1.05  # the model is rough, and one chunk cannot lose
-_MEASURED = "measured fastest by tp-triton tune"
+_NOTHING_TO_HIDE = "no chunk would have anything to hide"
 
 
 class Schedule(NamedTuple):
     sizes: tuple[int, ...]  # one rank's tokens in each chunk
     reason: str
+    measured: bool = False
+    beside: int = 0  # backward: how many of the weights' gradients run beside the input's reduction
 
 
-def plan(work: Work, tokens: int, chunks: int | None, profile: Profile | None) -> Schedule:
-    """`tokens` are those that one rank holds: under sequence parallelism, its slice."""
-    fan = work.ranks if work.sequence_parallel else 1
+def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training: bool = False) -> Schedule:
+    """The forward pass. `tokens` are those that one rank holds: under sequence parallelism, its slice.
+
+    There the backward pass has to take the same chunks, so in `training` they are chosen for both together.
+    """
+    slices, training = work.slices, training and work.sequence_parallel
+    if work.layer == "column" and not work.sequence_parallel:
+        return Schedule((tokens,), _NOTHING_TO_HIDE)
     if chunks is not None:
-        return Schedule(_even(tokens, chunks, TILE_ROWS // fan or 1), f"chunks={chunks}")
-    if profile is None or work.ranks == 1:
+        return Schedule(_even(tokens, chunks, TILE_ROWS // slices or 1), f"chunks={chunks}")
+    if work.ranks == 1:
         return Schedule(_cut(tokens, ()), "one rank has nothing to hide")
-    if tokens * fan <= TILE_ROWS:
+    if tokens * slices <= TILE_ROWS:
         return Schedule(_cut(tokens, ()), "one tile of tokens cannot be cut")
-    sizes, reason = _choose(work, bucket(tokens * fan), profile)
-    sizes = _cut(tokens, (end // fan for end in accumulate(sizes[:-1])))
+    chosen = _choose(work, bucket(tokens * slices), profile, training)
+    sizes = _cut(tokens, (end // slices for end in accumulate(chosen.sizes[:-1])))
     # The cut was chosen for the top of the bucket. Further down, its last chunk may be too small to pay.
-    modelled = len(sizes) > 1 and reason != _MEASURED
-    if modelled and total_us(work, [size * fan for size in sizes], profile) > total_us(work, [tokens * fan], profile):
-        return Schedule((tokens,), f"modelled, the best cut for {bucket(tokens * fan)} tokens loses; {profile.source}")
-    return Schedule(sizes, reason)
+    if len(sizes) > 1 and not chosen.measured:
+        cut_us, whole_us = (_time(work, [n * slices for n in cut], profile, training) for cut in (sizes, [tokens]))
+        if cut_us > whole_us:
+            reason = f"modelled, the best cut for {bucket(tokens * slices)} tokens loses; {profile.source}"
+            return Schedule((tokens,), reason)
+    return chosen._replace(sizes=sizes)
+
+
+def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile) -> Schedule:
+    """Under sequence parallelism, the forward pass's chunks, since it saved its shards in their order."""
+    found = (
+        plan(work, tokens, chunks, profile, True) if work.sequence_parallel else Schedule((tokens,), _NOTHING_TO_HIDE)
+    )
+    if work.ranks == 1 or work.layer == "row" or not tokens:
+        return found
+    beside = best_backward(work, [size * work.slices for size in found.sizes], profile)[1]
+    reason = f"modelled best with {beside} of the weights' gradients beside the reduction"
+    return found._replace(reason=f"{found.reason}; {reason}" if work.sequence_parallel else reason, beside=beside)
+
+
+def _time(work: Work, sizes: Sequence[int], profile: Profile, training: bool) -> float:
+    return total_us(work, sizes, profile) + (best_backward(work, sizes, profile)[0] if training else 0.0)
 
 
 def bucket(tokens: int) -> int:
@@ -67,14 +93,15 @@ def candidates(work: Work, tokens: int, profile: Profile) -> list[tuple[float, t
 
 
 @lru_cache(maxsize=4096)
-def _choose(work: Work, tokens: int, profile: Profile) -> Schedule:
+def _choose(work: Work, tokens: int, profile: Profile, training: bool) -> Schedule:
     if measured := dict(profile.confirmed).get(key(work, tokens)):
-        return Schedule(measured, _MEASURED)
-    whole_us = total_us(work, (tokens,), profile)
-    best_us, sizes = candidates(work, tokens, profile)[0]
+        return Schedule(measured, "measured fastest by tp-triton tune", measured=True)
+    whole_us = _time(work, (tokens,), profile, training)
+    best_us, sizes = min((_time(work, cut, profile, training), cut) for _, cut in candidates(work, tokens, profile))
+    modelled = "modelled, forward and backward," if training else "modelled"
     if whole_us < _LEAST_GAIN * best_us:
-        return Schedule((tokens,), f"modelled {whole_us:.0f} us, and no cut gains 5%; {profile.source}")
-    return Schedule(sizes, f"modelled {best_us:.0f} us, against {whole_us:.0f} us in one chunk; {profile.source}")
+        return Schedule((tokens,), f"{modelled} {whole_us:.0f} us, and no cut gains 5%; {profile.source}")
+    return Schedule(sizes, f"{modelled} {best_us:.0f} us, against {whole_us:.0f} us in one chunk; {profile.source}")
 
 
 def _cut(tokens: int, ends: Iterable[int]) -> tuple[int, ...]:

@@ -1,96 +1,122 @@
-"""The cost model: a layer's forward pass as GEMMs and collectives, and their timeline for given chunk sizes."""
+"""The cost model: a layer's steps played on one compute stream and one link, in the order that the pipeline has."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from tp_triton.kernels.config import cdiv
+from tp_triton.kernels.tilings import modelled_tiles
 from tp_triton.schedule.profiles import Profile
+from tp_triton.schedule.work import Elementwise, Gemm, Needed, Send, Stage, Step, Work
 
-# Tile rows, columns and assumed rate against the largest tile; and the assumed gap between kernels on a stream.
-_TILES = ((128, 256, 1.0), (128, 128, 0.85), (128, 64, 0.6))
-_GAP_US = 3.0
-
-
-class Phase(NamedTuple):
-    """What a chunk computes between two collectives."""
-
-    gemms: tuple[tuple[int, int], ...]  # (n, k) of each
-    collective: str | None
-
-
-class Work(NamedTuple):
-    """A layer, in sizes that are the same on every rank."""
-
-    layer: str  # "column", "row", "mlp" or "block"
-    hidden: int
-    widths: tuple[int, ...]  # the largest rank's stripe; for a block, attention's and then the MLP's
-    ranks: int
-    gated: bool = False
-    sequence_parallel: bool = False
-    itemsize: int = 2
-    reduce_itemsize: int = 2
-
-    def phases(self) -> list[Phase]:
-        hidden, stripe = self.hidden, self.widths[-1]
-        gather = [Phase((), "all_gather")] if self.sequence_parallel else []
-        reduce = None if self.ranks == 1 else "reduce_scatter" if self.sequence_parallel else "all_reduce"
-        column = [*gather, Phase(((stripe, hidden),), None)]
-        row = [Phase(((hidden, self.widths[0]),), reduce)]
-        mlp = [*gather, Phase(((stripe * (1 + self.gated), hidden), (hidden, stripe)), reduce)]
-        return {"column": column, "row": row, "mlp": mlp, "block": row + mlp}[self.layer]
-
-    def message_bytes(self, collective: str, tokens: int) -> int:
-        return tokens * self.hidden * (self.itemsize if collective == "all_gather" else self.reduce_itemsize)
+_GAP_US = 3.0  # assumed, between kernels on a stream
 
 
 class Span(NamedTuple):
     lane: Literal["compute", "link"]
-    chunk: int
+    chunk: int  # -1 for a weight's gradient
     start_us: float
     end_us: float
 
 
-def gemm_us(m: int, n: int, k: int, itemsize: int, sms: int, profile: Profile) -> tuple[float, float]:
-    """A GEMM's time in whole waves of tiles, and its time if other work fills the last wave."""
+def gemm_us(m: int, n: int, k: int, itemsize: int, sms: int, profile: Profile) -> float:
+    """Whole waves of tiles on `sms` SMs, or the memory traffic where that takes longer."""
     sm_rate = profile.tflops * 1e6 / profile.sms / (1 if itemsize == 2 else 8)  # operations a microsecond
     memory_us = (m * k + n * k + m * n) * itemsize / profile.memory_gbps / 1e3
-    whole = filled = float("inf")
-    for rows, columns, efficiency in _TILES:
-        tiles = cdiv(m, rows) * cdiv(n, columns)
-        tile_us = 2 * min(m, rows) * columns * k / (sm_rate * efficiency)
-        if (time := cdiv(tiles, sms) * tile_us) < whole:
-            whole, filled = time, tiles / sms * tile_us
-    return _GAP_US + max(whole, memory_us), _GAP_US + max(filled, memory_us)
+    return _GAP_US + max(_operations_on_an_sm(m, n, sms) * k / sm_rate, memory_us)
 
 
-def timeline(work: Work, sizes: Sequence[int], profile: Profile) -> list[Span]:
-    """Plays the chunks in the pipeline's order. `sizes` count the tokens of all ranks."""
-    phases = work.phases()
-    steps = [(chunk, phase) for chunk in range(len(sizes)) for phase in range(len(phases))]
-    ready = [0.0] * len(sizes)
-    compute_free = link_free = 0.0
-    spans = []
-    for chunk, index in sorted(steps, key=lambda step: (sum(step), step[1])):
-        gemms, collective = phases[index]
-        sms = profile.sms - (profile.link_sms if link_free and len(sizes) > 1 else 0)
-        if gemms:
-            start = max(ready[chunk], compute_free)
-            times = [gemm_us(sizes[chunk], n, k, work.itemsize, sms, profile) for n, k in gemms]
-            ready[chunk] = compute_free = start + sum(whole for whole, _ in times)
-            if len(gemms) > 1:  # the next chunk starts in the last GEMM's last wave
-                compute_free -= times[-1][0] - times[-1][1]
-            spans.append(Span("compute", chunk, start, ready[chunk]))
-        if collective:
-            start = max(ready[chunk], link_free)
-            ready[chunk] = link_free = start + profile.link_us(collective, work.message_bytes(collective, sizes[chunk]))
-            spans.append(Span("link", chunk, start, link_free))
-    return spans
-
-
-def total_us(work: Work, sizes: Sequence[int], profile: Profile) -> float:
-    """The device's time, or the host's where launching takes longer."""
-    host_us = sum(
-        len(gemms) * profile.launch_us + bool(collective) * profile.collective_launch_us
-        for gemms, collective in work.phases()
+@lru_cache(maxsize=4096)
+def _operations_on_an_sm(m: int, n: int, sms: int) -> float:
+    """For each step of K, on the busiest SM, under the best tiling."""
+    return min(
+        cdiv(cdiv(m, rows) * cdiv(n, columns), sms) * 2 * min(m, rows) * columns / rate
+        for rows, columns, rate in modelled_tiles()
     )
-    return max(len(sizes) * host_us, *(span.end_us for span in timeline(work, sizes, profile)))
+
+
+def elementwise_us(step: Elementwise, tokens: int, profile: Profile) -> float:
+    return _GAP_US + step.bytes_per_token * tokens / profile.memory_gbps / 1e3
+
+
+class _Clock:
+    """Where the compute stream and the link have got to."""
+
+    def __init__(self, work: Work, profile: Profile) -> None:
+        self.work, self.profile = work, profile
+        self.compute_us = self.link_us = 0.0
+        self.spans: list[Span] = []
+        self.flying: dict[tuple[int, Needed], float] = {}  # when each transfer that is not yet waited for ends
+
+    def compute(self, chunk: int, us: float) -> None:
+        self.spans.append(Span("compute", chunk, self.compute_us, self.compute_us + us))
+        self.compute_us += us
+
+    def gemm(self, chunk: int, m: int, n: int, k: int) -> None:
+        sms = self.profile.sms - (self.profile.link_sms if self.flying else 0)
+        self.compute(chunk, gemm_us(m, n, k, self.work.itemsize, sms, self.profile))
+
+    def wait(self, chunk: int, needed: Needed) -> None:
+        self.compute_us = max(self.compute_us, self.flying.pop((chunk, needed), 0.0))
+
+    def advance(self, chunk: int, tokens: int, steps: Iterator[Step]) -> bool:
+        """Plays steps up to the next transfer that the chunk waits for. Returns whether more compute follows."""
+        self.wait(chunk, Needed.NEXT)
+        for step in steps:
+            if isinstance(step, Gemm):
+                self.gemm(chunk, tokens, *step)
+            elif isinstance(step, Elementwise):
+                self.compute(chunk, elementwise_us(step, tokens, self.profile))
+            else:
+                start = max(self.compute_us, self.link_us)
+                self.link_us = start + self.profile.link_us(step.kind, self.work.message_bytes(step.kind, tokens))
+                self.spans.append(Span("link", chunk, start, self.link_us))
+                self.flying[chunk, step.needed] = self.link_us
+                if step.needed is not Needed.BY_WEIGHTS:
+                    return step.needed is Needed.NEXT
+        return False
+
+    def play(self, stage: Stage, sizes: Sequence[int], beside: int) -> None:
+        """The first `beside` of the weights' gradients run beside the last transfers."""
+        chunks = [(number, tokens, iter(stage.steps)) for number, tokens in enumerate(sizes)]
+        active, waiting = chunks[:0], chunks[::-1]
+        while waiting or active:
+            active = [chunk for chunk in waiting[-1:] + active if self.advance(*chunk)]
+            del waiting[-1:]
+        for number in range(len(sizes)):
+            self.wait(number, Needed.BY_WEIGHTS)
+        for weight in stage.weights[:beside]:
+            self.gemm(-1, *weight, sum(sizes))
+        for chunk in chunks:
+            self.wait(chunk[0], Needed.LAST)
+            self.advance(*chunk)
+        for weight in stage.weights[beside:]:
+            self.gemm(-1, *weight, sum(sizes))
+
+
+def timeline(work: Work, sizes: Sequence[int], profile: Profile, beside: int | None = None) -> list[Span]:
+    """The forward pass; or with `beside`, as `_Clock.play` takes it, the backward. `sizes` count all ranks' tokens."""
+    clock = _Clock(work, profile)
+    for stage in work.forward() if beside is None else work.backward():
+        clock.play(stage, sizes, beside or 0)
+    return clock.spans
+
+
+def total_us(work: Work, sizes: Sequence[int], profile: Profile, beside: int | None = None) -> float:
+    """The device's time for that timeline, or the host's where launching takes longer."""
+    host_us = 0.0
+    for steps, weights in work.forward() if beside is None else work.backward():
+        launches = sum(profile.collective_launch_us if isinstance(s, Send) else profile.launch_us for s in steps)
+        host_us += len(sizes) * launches + len(weights) * profile.launch_us
+    return max(host_us, *(span.end_us for span in timeline(work, sizes, profile, beside)))
+
+
+def best_backward(work: Work, sizes: Sequence[int], profile: Profile) -> tuple[float, int]:
+    """Its time, and how many of the weights' gradients run beside the input's reduction.
+
+    Each of those gives up the link's SMs for all of its length, so it pays only while there is a transfer to hide.
+    """
+    most = len(work.backward()[0].weights) if work.ranks > 1 else 0
+    ends = [max(span.end_us for span in timeline(work, sizes, profile, beside)) for beside in range(most + 1)]
+    beside = ends.index(min(ends))
+    return total_us(work, sizes, profile, beside), beside

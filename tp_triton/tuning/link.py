@@ -12,9 +12,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.comm.agreement import exchange
-from tp_triton.comm.link import Kind, Link
+from tp_triton.comm.groups import link_named, locate
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule.profiles import Curve, Profile
+from tp_triton.schedule.work import Kind
 from tp_triton.tuning.shard import Shard, unplugged
 from tp_triton.tuning.timer import Timer
 
@@ -29,8 +30,8 @@ def _slowest(mesh: DeviceMesh, us: float) -> float:
 
 
 def measure_link(mesh: DeviceMesh, base: Profile, timer: Timer, sizes: Sequence[int] = MESSAGE_BYTES) -> Profile:
-    """`base`, with measured curves."""
-    link = Link(mesh.get_group())
+    """`base`, with the curves of the group's own communicator."""
+    link = link_named(locate(mesh)[0])
 
     def curve(kind: Kind) -> Curve:
         points = []
@@ -44,6 +45,37 @@ def measure_link(mesh: DeviceMesh, base: Profile, timer: Timer, sizes: Sequence[
     return replace(base, source=source, all_reduce=curve("all_reduce"), scatter=curve("reduce_scatter"))
 
 
+def _time_schedules(
+    mesh: DeviceMesh,
+    shard: Shard,
+    layer: str,
+    tokens: int,
+    options: Sequence[tuple[int, ...]],
+    base: Profile,
+    timer: Timer,
+) -> tuple[dict[tuple[int, ...], float], dict[str, str]]:
+    """The slowest rank's time for the forward pass under each of `options` that runs, and why the others do not."""
+    key, (group, ranks, rank) = schedule.key(shard.work(layer), tokens), locate(mesh)
+    inputs, times, failures = None, {}, {}
+    for sizes in dict.fromkeys(options):
+        profile, failure = replace(base, confirmed=((key, sizes),)), None
+        try:  # first with nothing sent: a rank that raised between collectives would break the group
+            inputs = inputs or shard.inputs(layer, tokens, mesh.device_type)
+            with unplugged(ranks, rank, profile) as silent:
+                timer(shard.call(layer, inputs, silent))
+        except Exception as error:
+            failure = f"rank {mesh.get_rank()} raised {type(error).__name__}: {error}"
+        if failed := [theirs for theirs in exchange(mesh.get_group(), failure, "a schedule's trial") if theirs]:
+            failures[str(list(sizes))] = failed[0]
+            continue
+        with link_named(group).under(profile):
+            if link_named(group).profile is profile:
+                times[sizes] = _slowest(mesh, timer(shard.call(layer, inputs, group)))
+            else:
+                failures[str(list(sizes))] = f"no communicator of {profile.link_sms} SMs could be made"
+    return times, failures
+
+
 def race(
     mesh: DeviceMesh,
     shard: Shard,
@@ -54,21 +86,8 @@ def race(
     timer: Timer,
 ) -> dict[str, Any]:
     """The layer's forward pass in one chunk, and under each of `options`, by the slowest rank's time."""
-    key, whole, group = schedule.key(shard.work(layer), tokens), (schedule.bucket(tokens),), mesh.get_group()
-    inputs, times, failures = None, {}, {}
-    for sizes in dict.fromkeys([whole, *options]):
-        profile, failure = replace(base, confirmed=((key, sizes),)), None
-        try:  # first with nothing sent: a rank that raised between collectives would leave the others in one
-            inputs = inputs or shard.inputs(layer, tokens, mesh.device_type)
-            with unplugged(shard.ranks, group.rank()) as silent:
-                timer(shard.call(layer, inputs, silent, profile))
-        except Exception as error:
-            failure = f"rank {mesh.get_rank()} raised {type(error).__name__}: {error}"
-        if failed := [theirs for theirs in exchange(group, failure, "a schedule's trial") if theirs]:
-            failures[str(list(sizes))] = failed[0]
-        else:
-            assert inputs is not None
-            times[sizes] = _slowest(mesh, timer(shard.call(layer, inputs, group.group_name, profile)))
+    key, whole = schedule.key(shard.work(layer), tokens), (schedule.bucket(tokens),)
+    times, failures = _time_schedules(mesh, shard, layer, tokens, [whole, *options], base, timer)
     if whole not in times:
         raise RuntimeError(f"the {layer} does not run at {tokens} tokens: {failures[str(list(whole))]}")
     best = min(times, key=times.__getitem__)
@@ -85,16 +104,16 @@ def race(
 
 
 def measure_link_sms(mesh: DeviceMesh, shard: Shard, tokens: int, profile: Profile, timer: Timer) -> Profile:
-    """`profile`, leaving the link as many SMs as make an MLP in four chunks fastest.
+    """`profile`, with as many SMs for the capped communicator as make an MLP in four chunks fastest.
 
-    NCCL does not say how many it takes, and a persistent GEMM that counts on one of them waits for the whole transfer.
+    With more its transfers are faster, and the GEMMs beside them slower.
     """
     times, quarters = {}, (schedule.bucket(tokens) // 4,) * 4
     for count in _LINK_SMS if tokens >= _LEAST_TOKENS else ():
         if 4 * count <= profile.sms:
-            row = race(mesh, shard, "mlp", tokens, [quarters], replace(profile, link_sms=count), timer)
-            if us := row["times_us"].get(str(list(quarters))):
-                times[count] = us
+            found, _ = _time_schedules(mesh, shard, "mlp", tokens, [quarters], replace(profile, link_sms=count), timer)
+            if found:
+                times[count] = found[quarters]
     return replace(profile, link_sms=min(times, key=times.__getitem__, default=profile.link_sms))
 
 
@@ -103,9 +122,10 @@ def confirm_schedules(
 ) -> tuple[Profile, list[dict[str, Any]]]:
     """Races the model's best schedules. Returns `profile` with the winners added, and a row for each race."""
     rows = []
-    for count in tokens:
-        for layer in ("row", "mlp", "block") if count > schedule.TILE_ROWS else ():
-            ranked = schedule.candidates(shard.work(layer), schedule.bucket(count), profile)[:_SCHEDULES]
-            rows.append(race(mesh, shard, layer, count, [sizes for _, sizes in ranked], profile, timer))
+    with link_named(locate(mesh)[0]).under(profile):  # one communicator for all the races
+        for count in tokens:
+            for layer in ("row", "mlp", "block") if count > schedule.TILE_ROWS else ():
+                ranked = schedule.candidates(shard.work(layer), schedule.bucket(count), profile)[:_SCHEDULES]
+                rows.append(race(mesh, shard, layer, count, [sizes for _, sizes in ranked], profile, timer))
     confirmed = dict(profile.confirmed) | {row["key"]: tuple(row["chunks"]) for row in rows}
     return replace(profile, confirmed=tuple(confirmed.items())), rows

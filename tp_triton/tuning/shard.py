@@ -2,28 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tp_triton.comm import link as collectives
+from tp_triton.comm.groups import substitute
+from tp_triton.comm.link import SilentLink
 from tp_triton.compute import backend
 from tp_triton.kernels.config import SMALL_BATCH
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn.heads import Heads
 from tp_triton.ops import block, column, mlp, row
-from tp_triton.ops.options import Options
-from tp_triton.schedule.cost import Work
+from tp_triton.ops.parallel import Parallel
+from tp_triton.ops.tensors import MLP, Block, Linear, Norm
 from tp_triton.schedule.profiles import Profile
+from tp_triton.schedule.work import Work
 from tp_triton.sharding import span
 from tp_triton.tuning.timer import Call
 
 # "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's.
-_OPS: dict[str, ModuleType] = {"column": column, "qkv": column, "head": column, "row": row, "mlp": mlp, "block": block}
+LAYERS = ("column", "qkv", "head", "row", "mlp", "block")
 
 
 class Gemm(NamedTuple):
@@ -52,19 +54,11 @@ class Gemm(NamedTuple):
         return {name: tensor for name, tensor in self.tensors().items() if name in written}
 
 
-class _Silent(collectives.Link):
-    def __init__(self, ranks: int, rank: int) -> None:
-        self.group, self.rank, self.ranks = None, rank, ranks
-
-    def send(self, kind: collectives.Kind, out: Tensor, source: Tensor) -> None:
-        return None
-
-
 @contextmanager
-def unplugged(ranks: int, rank: int) -> Iterator[str]:
-    """The name of a group of `ranks` whose collectives send nothing."""
-    with collectives.substitute("unplugged", _Silent(ranks, rank)):
-        yield "unplugged" if ranks > 1 else ""
+def unplugged(ranks: int, rank: int, profile: Profile) -> Iterator[str]:
+    """The key of a group of `ranks` whose collectives send nothing."""
+    with substitute("unplugged", SilentLink(rank, ranks, profile)):
+        yield "unplugged"
 
 
 class Shard(NamedTuple):
@@ -80,70 +74,60 @@ class Shard(NamedTuple):
         q, kv = (heads.q_stop - heads.q_start) * sizes.head_dim, (heads.kv_stop - heads.kv_start) * sizes.head_dim
         return q, kv, len(span(sizes.intermediate, self.ranks, rank))
 
-    def projections(self, layer: str, rank: int = 0) -> tuple[int, ...]:
-        """The widths of a rank's results in one of the column op's layers."""
-        q, kv, _ = self.widths(rank)
-        head = len(span(self.sizes.vocab, self.ranks, rank))
-        return {"column": (q, kv, kv), "qkv": (q + 2 * kv,), "head": (head,)}[layer]
-
-    def work(self, layer: str) -> Work:
-        q, _, stripe = self.widths()
-        if _OPS[layer] is column:
-            layer, widths = "column", [sum(self.projections(layer))]
-        else:
-            widths = {"row": [q], "mlp": [stripe], "block": [q, stripe]}[layer]
+    def work(self, layer: str, rank: int = 0) -> Work:
+        """One of `LAYERS`."""
+        (q, kv, inner), head = self.widths(rank), len(span(self.sizes.vocab, self.ranks, rank))
+        columns = {"column": (q, kv, kv), "qkv": (q + 2 * kv,), "head": (head,)}
+        widths = (columns | {"row": (q,), "mlp": (inner,), "block": (q, inner)})[layer]
         gated, itemsize = self.sizes.gated and layer in ("mlp", "block"), self.dtype.itemsize
-        sizes = self.sizes.hidden, tuple(widths), self.ranks
-        return Work(layer, *sizes, gated, self.sequence_parallel, itemsize, itemsize)
+        name = "column" if layer in columns else layer
+        return Work(name, self.sizes.hidden, widths, self.ranks, gated, self.sequence_parallel, itemsize, itemsize)
 
-    def inputs(self, layer: str, tokens: int, device: torch.device | str, rank: int = 0) -> list[Any]:
-        """Random inputs for one of the ops. `tokens` counts those of all ranks."""
-        hidden, (q, _, stripe) = self.sizes.hidden, self.widths(rank)
+    def inputs(self, layer: str, tokens: int, device: torch.device | str, rank: int = 0) -> Any:
+        """Random inputs for the layer's op. `tokens` counts those of all ranks."""
+        work = self.work(layer, rank)
 
         def new(*shape: int, std: float = 1.0) -> Tensor:
             return torch.empty(shape, dtype=self.dtype, device=device).normal_(std=std)
 
-        def linear(outputs: int, inputs: int) -> list[Tensor | None]:
-            return [new(outputs, inputs, std=max(1, inputs) ** -0.5), new(outputs) if self.sizes.bias else None]
+        linears = [
+            Linear(new(outputs, inputs, std=max(1, inputs) ** -0.5), new(outputs) if self.sizes.bias else None)
+            for outputs, inputs in work.weights()
+        ]
+        if work.layer == "row":
+            return row.Inputs(new(tokens, work.widths[0]), *linears)
+        x = new(tokens // work.slices, work.hidden)
+        if work.layer == "column":
+            return column.Inputs(x, tuple(linears))
+        first, *up, out = linears[work.layer == "block" :]
+        inner = MLP(first, up[0] if up else None, out)
+        if work.layer == "mlp":
+            return mlp.Inputs(x, inner)
+        norm = Norm(new(work.hidden), new(work.hidden) if self.sizes.norm == "layer" else None)
+        return block.Inputs(x, new(tokens, work.widths[0]), Block(linears[0], norm, inner))
 
-        if layer == "row":
-            return [new(tokens, q), *linear(hidden, q)]
-        x = new(tokens // self.ranks if self.sequence_parallel else tokens, hidden)
-        if _OPS[layer] is column:
-            return [x, *(tensor for width in self.projections(layer, rank) for tensor in linear(width, hidden))]
-        up = linear(stripe, hidden) if self.sizes.gated else [None, None]
-        weights = [*linear(stripe, hidden), *up, *linear(hidden, stripe)]
-        if layer == "mlp":
-            return [x, *weights]
-        norm = [new(hidden), new(hidden) if self.sizes.norm == "layer" else None]
-        return [x, *norm, *self.inputs("row", tokens, device, rank), *weights]
-
-    def call(self, layer: str, inputs: list[Any], group: str, profile: Profile, train: bool = False) -> Call:
-        """A call of the op's plain functions, since the dispatcher would give meta tensors to its fake."""
-        options = Options(
-            group, self.ranks, profile.encode(), None, self.sequence_parallel, None, self.work(layer).widths,
-            self.sizes.activation if layer in ("mlp", "block") else None, 1e-5, self.sizes.norm == "layer",
-        )  # fmt: skip
-        op = _OPS[layer]
-        results = len(self.projections(layer)) if op is column else 1
-
-        def run() -> None:
-            outputs = op.allocate(inputs, options, train)
-            op.forward(inputs, outputs, options)
-            if train:
-                d_inputs = [None if tensor is None else torch.empty_like(tensor) for tensor in inputs]
-                op.backward(outputs[:results], inputs, outputs[results:], d_inputs, options)
-
-        return run
+    def call(self, layer: str, inputs: Any, group: str, train: bool = False) -> Call:
+        """A call of the layer's op on the link of `group`, forward and, if `train`, backward."""
+        work, activation = self.work(layer), self.sizes.activation
+        parallel = Parallel(group, self.ranks, list(work.widths), None, self.sequence_parallel)
+        sharded = [column.SHARDED] * len(work.widths)
+        ops: dict[str, tuple[Any, Any]] = {
+            "column": (column.OP, column.Settings(parallel, sharded, sharded)),
+            "row": (row.OP, parallel),
+            "mlp": (mlp.OP, mlp.Settings(parallel, activation)),
+            "block": (block.OP, block.Settings(parallel, activation, 1e-5, self.sizes.norm == "layer")),
+        }
+        op, settings = ops[work.layer]
+        return partial(op.run_directly, inputs, settings, train)
 
     def gemms(self, tokens: int, profile: Profile) -> list[Gemm]:
         """Every GEMM of the layers on any rank, on meta tensors: for inference and, past small batches, training."""
         absent = {"qkv": not self.sizes.fused_qkv, "head": not self.sizes.vocab}
-        layers = [layer for layer in _OPS if not absent.get(layer)]
+        layers = [layer for layer in LAYERS if not absent.get(layer)]
         # Ranks differ in their widths, and in that the first one's GEMMs add the residual.
-        kinds = {(not rank, self.widths(rank), self.projections("head", rank)): rank for rank in range(self.ranks)}
+        kinds = {(not rank, self.widths(rank), self.work("head", rank)): rank for rank in range(self.ranks)}
         with backend.dry_run() as calls:
             for rank, layer, train in product(kinds.values(), layers, {False, tokens > SMALL_BATCH}):
-                with unplugged(self.ranks, rank) as group:
-                    self.call(layer, self.inputs(layer, tokens, "meta", rank), group, profile, train)()
+                with unplugged(self.ranks, rank, profile) as group:
+                    self.call(layer, self.inputs(layer, tokens, "meta", rank), group, train)()
         return [gemm for gemm in map(Gemm._make, calls) if gemm.a.numel()]

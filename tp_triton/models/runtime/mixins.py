@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tp_triton import private
 from tp_triton.models.plan import MLP
 from tp_triton.models.runtime.layers import STRIPES, Projection
-from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear, project
+from tp_triton.nn.fusion import Part, may_fuse
+from tp_triton.nn.linear import project
+from tp_triton.nn.mlp import fused_mlp, mlp_parts
 from tp_triton.ops import pairs
 from tp_triton.ops.dropout import draw_seed, seeded
-from tp_triton.ops.mlp import Weights, mlp
 
 
 def mix_in(module: nn.Module, mixin: type, **attributes: Any) -> None:
@@ -36,11 +36,6 @@ def _mixed(mixin: type, base: Any) -> type:
     return type(base.__name__, (mixin, base), members)
 
 
-def _plain(module: Any) -> bool:
-    """Whether calling `module` runs its class's forward and nothing else."""
-    return not isinstance(module, nn.Module) or not (private.has_hooks(module) or "forward" in vars(module))
-
-
 def find(module: Any, path: str) -> Any:
     for name in path.split("."):
         module = getattr(module, name)
@@ -53,22 +48,16 @@ class FusedForward(nn.Module):
     tp_mlp: MLP | None = None  # a slice of a Sequential is a new one, which has none
     tp_activation: tuple[Any, str]  # the module or function, if the plan named an attribute, and our name for it
 
-    def tp_fused(self, x: Tensor) -> Tensor | None:
+    def tp_fused(self, x: Tensor, *around: str) -> Tensor | None:
+        """`around` names the modules that hold the MLP's layers, whose own forward the op also stands for."""
         if (style := self.tp_mlp) is None:
             return None
-        row, columns = find(self, style.out), [find(self, name) for name in (style.first, style.up) if name]
-        function, activation = self.tp_activation
-        if not (
-            type(row) is RowParallelLinear
-            and (function is None or find(self, style.activation) is function)
-            and _plain(row)
-            and _plain(function)
-            and all(row._can_fuse(layer, ColumnParallelLinear) for layer in columns)
-        ):
-            return None
-        up = columns[1]._operands() if style.up else (None, None)
-        weights = Weights(*columns[0]._operands(), *up, *row._operands())
-        return mlp(x, weights, row._options(widths=(row._width(),), activation=activation))
+        names = [name for name in (style.first, style.up, style.out) if name]
+        layers, (function, activation) = [find(self, name) for name in names], self.tp_activation
+        parts = mlp_parts(names, layers) + [Part(name, find(self, name)) for name in around]
+        if function is not None:
+            parts.append(Part(style.activation, find(self, style.activation), original=function))
+        return fused_mlp(x, layers, activation) if may_fuse("mlp", parts, layers[-1]) else None
 
 
 class FusedModule(FusedForward):
@@ -83,11 +72,10 @@ class FusedModule(FusedForward):
 
 
 class FusedBertLayer(FusedForward):
-    intermediate: nn.Module
     output: Any
 
     def feed_forward_chunk(self, attention_output: Tensor) -> Tensor:
-        y = self.tp_fused(attention_output) if _plain(self.intermediate) and _plain(self.output) else None
+        y = self.tp_fused(attention_output, "intermediate", "output")
         if y is None:
             return super().feed_forward_chunk(attention_output)  # type: ignore[misc]
         return self.output.LayerNorm(self.output.dropout(y) + attention_output)
@@ -137,8 +125,12 @@ class ShardedAttention(nn.Module):
             return []
         outer = [find(self, name) for name in share.projections]
         layers = [layer.base_layer if hasattr(layer, "base_layer") else layer for layer in outer]
-        fits = all(type(layer) is Projection and layer.in_features == x.shape[-1] for layer in layers)
-        return layers if fits and all([_plain(layer) for layer in outer + layers]) else []
+        parts = [Part(name, layer, (Projection,)) for name, layer in zip(share.projections, layers)]
+        parts += [
+            Part(name, layer) for name, layer, inner in zip(share.projections, outer, layers) if layer is not inner
+        ]
+        fused = may_fuse("Q, K and V", parts, layers[0])
+        return layers if fused and all([layer.in_features == x.shape[-1] for layer in layers]) else []
 
 
 def _recording_attentions() -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tp_triton.comm.link import link_named
+from tp_triton.comm.groups import link_named
 from tp_triton.ops.dropout import default_generator
 
 

@@ -1,0 +1,140 @@
+"""The one list of tilings. The untuned defaults, the tuner's candidates and the cost model all read it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tp_triton.kernels.config import SMALL_BATCH, Card, Config, Problem, cdiv
+
+
+class Tiling(NamedTuple):
+    """A rate is assumed, against the family's best, and only ranks the defaults. A tiling with none is only tuned."""
+
+    config: Config  # its columns are the accumulators', so a gated kernel gets half of them
+    rate: float = 0.0
+
+
+_TMA = (
+    Tiling(Config(128, 256, 64, 8, 4, subtiles=4, tma=True), 1.0),
+    Tiling(Config(128, 128, 64, 8, 4, subtiles=2, tma=True), 0.85),
+    Tiling(Config(128, 64, 64, 4, 3, subtiles=2, tma=True), 0.6),
+    Tiling(Config(128, 256, 64, 8, 3, subtiles=2, tma=True)),
+    Tiling(Config(128, 256, 64, 8, 3, subtiles=4, tma=True)),
+    Tiling(Config(256, 128, 64, 8, 4, subtiles=4, tma=True)),
+    Tiling(Config(128, 128, 64, 4, 5, subtiles=2, tma=True)),
+    Tiling(Config(128, 128, 128, 8, 3, subtiles=2, tma=True)),
+    # With two blocks an SM, one's epilogue hides behind the other's main loop.
+    Tiling(Config(128, 128, 64, 4, 3, subtiles=4, blocks_per_sm=2, tma=True)),
+    Tiling(Config(128, 64, 64, 4, 4, subtiles=2, blocks_per_sm=2, tma=True)),
+    Tiling(Config(64, 128, 64, 4, 3, subtiles=2, blocks_per_sm=2, tma=True)),
+)
+_POINTER = (  # with 8 warps, two blocks would not fit an SM's registers
+    Tiling(Config(128, 128, 32, 4, 4, subtiles=4, blocks_per_sm=2), 1.0),
+    Tiling(Config(128, 128, 32, 4, 3, subtiles=4, blocks_per_sm=2), 0.9),
+    Tiling(Config(64, 64, 32, 4, 3, blocks_per_sm=2), 0.6),
+    Tiling(Config(128, 128, 32, 4, 3, subtiles=2, blocks_per_sm=2)),
+    Tiling(Config(128, 64, 32, 4, 4, subtiles=2, blocks_per_sm=2)),
+    Tiling(Config(64, 128, 32, 4, 4, subtiles=2, blocks_per_sm=2)),
+    Tiling(Config(128, 256, 64, 8, 3, subtiles=4)),
+    Tiling(Config(128, 256, 32, 8, 3, subtiles=4)),
+    Tiling(Config(256, 128, 32, 8, 3, subtiles=4)),
+    Tiling(Config(128, 128, 64, 8, 3, subtiles=2)),
+)
+_NARROW = (  # fp32, and loads that cannot vectorise
+    Tiling(Config(64, 64, 32, 4, 3, subtiles=2, blocks_per_sm=2), 1.0),
+    Tiling(Config(64, 64, 16, 4, 3, blocks_per_sm=4)),
+    Tiling(Config(128, 128, 32, 8, 3, subtiles=2)),
+    Tiling(Config(128, 64, 32, 4, 3, subtiles=2)),
+    Tiling(Config(64, 128, 32, 4, 3, subtiles=2)),
+)
+# Reading the weight is the work, so these differ in the bytes in flight. They take as many rows as the batch has.
+_SMALL = (
+    Tiling(Config(16, 64, 128, 4, 4, blocks_per_sm=2), 1.0),
+    Tiling(Config(16, 64, 64, 4, 4, blocks_per_sm=2), 0.9),
+    Tiling(Config(16, 64, 32, 4, 4, blocks_per_sm=2), 0.8),
+    Tiling(Config(16, 32, 128, 4, 4, blocks_per_sm=4)),
+    Tiling(Config(16, 32, 256, 4, 3, blocks_per_sm=4)),
+    Tiling(Config(16, 64, 64, 4, 4, blocks_per_sm=4)),
+    Tiling(Config(16, 64, 256, 4, 4)),
+    Tiling(Config(16, 128, 64, 4, 4, blocks_per_sm=3)),
+)
+_SMALL_TMA = (
+    Tiling(Config(16, 64, 128, 4, 4, blocks_per_sm=2, tma=True)),
+    Tiling(Config(16, 64, 256, 4, 4, tma=True)),
+    Tiling(Config(16, 128, 64, 4, 4, blocks_per_sm=3, tma=True)),
+)
+_LAST_RESORT = Config(32, 32, 16, 4, 2)
+
+
+def modelled_tiles() -> tuple[tuple[int, int, float], ...]:
+    """The rows, columns and rate of each of Hopper's defaults."""
+    return tuple((tiling.config.block_m, tiling.config.block_n, tiling.rate) for tiling in _TMA if tiling.rate)
+
+
+def defaults(problem: Problem, card: Card, sms: int) -> list[Config]:
+    """Untuned configurations for `sms` free multiprocessors, best first. The last fits any card."""
+    times = {}
+    for tiling in _family(problem, card):
+        config = _within_registers(tiling.config, problem)
+        if tiling.rate and config.fits(problem, card):
+            times[config] = cdiv(config.tiles(problem), sms) * config.block_m * config.block_n / tiling.rate
+    return [*(_fill_card(config, problem, sms) for config in sorted(times, key=times.__getitem__)), _LAST_RESORT]
+
+
+def worth_timing(problem: Problem, card: Card, sms: int) -> list[Config]:
+    """Those within the card's limits, as far as can be told before compiling. The defaults come first."""
+    found = defaults(problem, card, sms)
+    found = found[:-1] or found  # the last resort is not worth its time beside another
+    for config, *_ in _family(problem, card):
+        roomier = (replace(config, blocks_per_sm=blocks) for blocks in range(config.blocks_per_sm, 0, -1))
+        if fitting := next((option for option in roomier if option.fits(problem, card)), None):
+            found += _variants(fitting, problem, sms)
+    return list(dict.fromkeys(found))
+
+
+def _family(problem: Problem, card: Card) -> list[Tiling]:
+    """The tilings that suit the card and the operands, shaped to the problem."""
+    fast = problem.aligned and problem.itemsize == 2
+    # sm_120 has TMA, but neither the matrix instructions nor the shared memory that those tilings are for.
+    tma = fast and 90 <= card.capability < 120
+    # Pointer loads are vectorised only along a side that Triton sees is a multiple of 16. Scalar ones need small tiles.
+    sides = (problem.k if problem.layout[0] == "N" else problem.m, problem.n if problem.layout[1] == "N" else problem.k)
+    vectorised = fast and sides[0] % 16 == sides[1] % 16 == 0
+    small = problem.m <= SMALL_BATCH
+
+    def shaped(config: Config) -> Config:
+        if small:
+            depth = config.block_k if vectorised or config.tma else max(16, config.block_k // 4)
+            config = replace(config, block_m=max(16, 1 << (problem.m - 1).bit_length()), block_k=depth)
+        return replace(config, block_n=config.block_n // problem.ways)
+
+    family = _SMALL + _SMALL_TMA * tma if small else _TMA if tma else _POINTER if vectorised else _NARROW
+    return [tiling._replace(config=shaped(tiling.config)) for tiling in family]
+
+
+def _within_registers(config: Config, problem: Problem) -> Config:
+    """Each change keeps a default from spilling, as `bench.machine_code` shows."""
+    if problem.dtype == "float32" and problem.m > SMALL_BATCH:
+        config = replace(config, block_k=16)
+    if problem.epilogue == "dgelu+gated" and config.subtiles == 4:
+        config = replace(config, subtiles=8)
+    return config
+
+
+def _fill_card(config: Config, problem: Problem, sms: int) -> Config:
+    """Split K where a quarter of the SMs would idle, keeping 512 of K a split to pay for the second launch."""
+    tiles = max(1, config.tiles(problem))
+    if 4 * tiles > 3 * sms:
+        return config
+    return replace(config, split_k=max(1, min(sms * config.blocks_per_sm // tiles, problem.k // 512, 16)))
+
+
+def _variants(config: Config, problem: Problem, sms: int) -> Iterator[Config]:
+    yield config
+    slots, tiles = sms * config.blocks_per_sm, config.tiles(problem)
+    most = min(slots // tiles, problem.k // (2 * config.block_k), 32)
+    for split_k in sorted({most, most // 2}):  # a split over K fills the SMs that would idle
+        if split_k > 1:
+            yield replace(config, split_k=split_k)
+    if tiles > 2 * slots and config.block_m * config.block_n * problem.ways == 128 * 256 and config.stages == 4:
+        yield replace(config, group_m=16)

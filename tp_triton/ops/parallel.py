@@ -1,0 +1,94 @@
+"""What the four pipelined layers have in common: their settings, and how a call gets its schedule and its `Flow`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tp_triton import trace
+from tp_triton.comm.groups import link_named
+from tp_triton.ops.flow import Flow
+from tp_triton.ops.tokens import Chunk, Tokens, cut
+from tp_triton.schedule import chunks as schedules
+from tp_triton.schedule.profiles import Profile
+from tp_triton.schedule.work import Work
+
+Pass = Literal["inference", "training", "backward"]
+
+
+class Parallel(NamedTuple):
+    """How a layer is spread over its group. It is the same on every rank, but for the rank in the group's key."""
+
+    group: str
+    ranks: int
+    widths: list[int]  # `Work.widths` of the widest rank
+    chunks: int | None = None
+    sequence_parallel: bool = False
+    reduce_dtype: torch.dtype | None = None
+
+    @property
+    def slices(self) -> int:
+        """How many ranks' tokens a shard has, for each one that a rank holds at full width."""
+        return self.ranks if self.sequence_parallel else 1
+
+    @property
+    def scattered(self) -> bool:
+        """Whether a rank holds only a slice of the tokens."""
+        return self.slices > 1
+
+
+class Description(NamedTuple):
+    """One call of a layer, on this rank."""
+
+    work: Work
+    shape: Sequence[int]  # `[..., sequence]`, of the tokens that this rank holds at full width
+    dtype: torch.dtype  # of the GEMMs
+
+
+def describe(
+    layer: str, parallel: Parallel, shape: Sequence[int], widths: Sequence[int], weight: Tensor, gated: bool = False
+) -> Description:
+    """`shape` is that of the layer's full-width side, and `weight` any of its weights."""
+    sizes = weight.itemsize, (parallel.reduce_dtype or weight.dtype).itemsize
+    work = Work(layer, shape[-1], tuple(widths), parallel.ranks, gated, parallel.scattered, *sizes)
+    return Description(work, shape[:-1], weight.dtype)
+
+
+def begin(
+    call: Description, parallel: Parallel, x: Tensor, which: Pass, replicated: dict[str, Tensor | None] | None = None
+) -> Flow:
+    """`x` is any of the call's tensors. In debug mode, the ranks compare the `replicated` ones."""
+    link, work = link_named(parallel.group), call.work
+    choice, chunks, beside = _plan(work, tuple(parallel.widths), prod(call.shape), parallel.chunks, link.profile, which)
+    trace.record(choice)
+    reduce_dtype = parallel.reduce_dtype or call.dtype
+    facts = {
+        "the shape of a rank's tokens": [*call.shape, work.hidden],
+        "the dtypes": (call.dtype, reduce_dtype),
+        "chunks": choice.sizes,
+    }
+    link.compare(choice.layer, facts, replicated or {}, x if parallel.scattered and which != "backward" else None)
+    return Flow(link, x.device, Tokens(call.shape, parallel.slices, chunks), reduce_dtype, beside)
+
+
+def forward_pass(saved: object) -> Pass:
+    return "inference" if saved is None else "training"
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    work: Work, widths: tuple[int, ...], tokens: int, chunks: int | None, profile: Profile, which: Pass
+) -> tuple[trace.ScheduleChoice, list[Chunk], int]:
+    work = work._replace(widths=widths)
+    if which == "backward":
+        name, schedule = f"{work.layer} backward", schedules.plan_backward(work, tokens, chunks, profile)
+    else:
+        name, schedule = work.layer, schedules.plan(work, tokens, chunks, profile, training=which == "training")
+    return (
+        trace.ScheduleChoice(name, schedule.sizes, schedule.reason),
+        cut(schedule.sizes, work.slices),
+        schedule.beside,
+    )

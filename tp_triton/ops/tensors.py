@@ -1,0 +1,33 @@
+"""A layer's parameters on this rank, by name. Their gradients come in the same tuples, with None where unwanted."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+class MLP(NamedTuple):
+    first: Linear  # the activated one: the gate, if there is an `up`
+    up: Linear | None
+    out: Linear  # its bias is whole on every rank
+
+    @property
+    def columns(self) -> tuple[Linear, ...]:
+        return (self.first,) if self.up is None else (self.first, self.up)
+
+
+class Block(NamedTuple):
+    """All of a transformer block that follows the attention core."""
+
+    o_proj: Linear
+    norm: Norm
+    mlp: MLP
