@@ -14,6 +14,13 @@ class Card(NamedTuple):
     sms: int
     shared_memory: int  # bytes that one block may use
 
+    def most_blocks(self, sms: int, blocks_per_sm: int) -> int:
+        """The largest grid that keeps to `sms` multiprocessors.
+
+        The card gives every idle SM a block before it gives any a second. So SMs stay free only at one block each.
+        """
+        return sms if sms < self.sms else sms * blocks_per_sm
+
 
 class Problem(NamedTuple):
     """`[m, k] @ [k, n]`, with all else that bears on the choice of tiles."""

@@ -92,19 +92,21 @@ def finish(
     GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
     """Adds `partials[way, split]` in the order of the splits, so the same bits come of every run."""
-    row = tl.program_id(0) // tl.cdiv(n, BLOCK_N) * BLOCK_M
-    column = tl.program_id(0) % tl.cdiv(n, BLOCK_N) * BLOCK_N
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    up_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for _ in range(splits):
-        acc += read((partials, row_stride, column_stride), (m, n), row, column, BLOCK_M, BLOCK_N).to(tl.float32)
-        if GATED:
-            up_acc += read((partials + way_stride, row_stride, column_stride), (m, n), row, column, BLOCK_M, BLOCK_N)
-        partials += split_stride
-    apply_epilogue(
-        acc, up_acc if GATED else None,
-        (m, n), row, column, (out, out_row, out_column), (residual, residual_row, residual_column),
-        (bias, bias_stride, up_bias, up_bias_stride), (pre, up, d_up, hidden), sums,
-        ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
-    )
+    tiles_n = tl.cdiv(n, BLOCK_N)
+    for tile in range(tl.program_id(0), tl.cdiv(m, BLOCK_M) * tiles_n, tl.num_programs(0)):
+        row, column = tile // tiles_n * BLOCK_M, tile % tiles_n * BLOCK_N
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        up_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        layer = partials
+        for _ in range(splits):
+            acc += read((layer, row_stride, column_stride), (m, n), row, column, BLOCK_M, BLOCK_N).to(tl.float32)
+            if GATED:
+                up_acc += read((layer + way_stride, row_stride, column_stride), (m, n), row, column, BLOCK_M, BLOCK_N)
+            layer += split_stride
+        apply_epilogue(
+            acc, up_acc if GATED else None,
+            (m, n), row, column, (out, out_row, out_column), (residual, residual_row, residual_column),
+            (bias, bias_stride, up_bias, up_bias_stride), (pre, up, d_up, hidden), sums,
+            ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
+        )
 # fmt: on

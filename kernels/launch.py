@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tp_triton.kernels import gemm
 from tp_triton.kernels.config import Config, Problem, cdiv
-from tp_triton.kernels.device import launching_on
+from tp_triton.kernels.device import card_of, launching_on
 from tp_triton.kernels.epilogue import Epilogue
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
@@ -60,26 +60,30 @@ def launch_gemm(
         )
     k_steps = max(1, cdiv(k, config.block_k * splits))  # with k = 0, one step that reads nothing
     strides = (0, 0, 0, 0) if tma else (*a.stride(), *b.stride())
+    card = card_of(a.device)
     with launching_on(a.device):
-        gemm.gemm[(min(config.tiles(problem), sms * config.blocks_per_sm),)](
+        gemm.gemm[(min(config.tiles(problem), card.most_blocks(sms, config.blocks_per_sm)),)](
             *operands, *strides, m, n, k, k_steps, splits, partials, *stores,
             tma, a_transposed, b_transposed, "tf32" if problem.dtype == "tf32" else "ieee",
             config.block_m, config.block_n, config.block_k, config.group_m, config.subtiles,
             num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
     if partials is not None:
-        launch_finish(partials, out, epilogue, a.dtype)
+        launch_finish(partials, out, epilogue, a.dtype, sms)
     elif sums is not None:
         torch.sum(sums, 1, out=epilogue.bias_grads)
 
 
-def launch_finish(partials: Tensor, out: Tensor, epilogue: Epilogue, dtype: torch.dtype) -> None:
-    """`out = epilogue(partials.sum(1))`, for `partials` of shape `[ways, splits, m, n]`."""
+def launch_finish(
+    partials: Tensor, out: Tensor, epilogue: Epilogue, dtype: torch.dtype, sms: int | None = None
+) -> None:
+    """`out = epilogue(partials.sum(1))` on `sms` SMs or on all, for `partials` of shape `[ways, splits, m, n]`."""
     ways, splits, m, n = partials.shape
     sums = _new_sums(epilogue, m, _FINISH_TILE[0])
     stores = _stores(out, epilogue, sums, dtype, None)
+    card, tiles = card_of(out.device), cdiv(m, _FINISH_TILE[0]) * cdiv(n, _FINISH_TILE[1])
     with launching_on(out.device):
-        gemm.finish[(cdiv(m, _FINISH_TILE[0]) * cdiv(n, _FINISH_TILE[1]),)](
+        gemm.finish[(min(tiles, card.most_blocks(sms or card.sms, tiles)),)](
             partials, *partials.stride(), m, n, splits, *stores, ways > 1, *_FINISH_TILE
         )  # fmt: skip
     if sums is not None:

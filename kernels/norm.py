@@ -86,11 +86,11 @@ def launch_norm(
 
 
 def launch_norm_backward(
-    d_out: Tensor, x: Tensor, weight: Tensor, d_skip: Tensor | None, dx: Tensor, eps: float, centre: bool
+    d_out: Tensor, x: Tensor, weight: Tensor, d_skip: Tensor | None, dx: Tensor, eps: float, centre: bool, sms: int
 ) -> Tensor:
     """`dx` is the norm's input gradient plus `d_skip`. Returns the weight's and the bias's gradients, fp32 `[2, n]`."""
     rows, columns, warps = _tiling(x.shape[1])
-    programs = max(1, min(cdiv(len(x), rows), 2 * card_of(x.device).sms))
+    programs = max(1, min(cdiv(len(x), rows), card_of(x.device).most_blocks(sms, 2)))
     sums = x.new_empty((2, programs, x.shape[1]), dtype=torch.float32)
     with launching_on(x.device):
         norm_backward[(programs,)](

@@ -8,16 +8,17 @@ from tp_triton.kernels.config import SMALL_BATCH, Card, Config, Problem, cdiv
 
 
 class Tiling(NamedTuple):
-    """A rate is assumed, against the family's best, and only ranks the defaults. A tiling with none is only tuned."""
+    """Rates are assumed, against the family's best, and only rank the defaults. A tiling with neither is only tuned."""
 
     config: Config  # its columns are the accumulators', so a gated kernel gets half of them
-    rate: float = 0.0
+    rate: float = 0.0  # on the whole card
+    beside_rate: float = 0.0  # beside a transfer, where each SM gets one block
 
 
 _TMA = (
-    Tiling(Config(128, 256, 64, 8, 4, subtiles=4, tma=True), 1.0),
-    Tiling(Config(128, 128, 64, 8, 4, subtiles=2, tma=True), 0.85),
-    Tiling(Config(128, 64, 64, 4, 3, subtiles=2, tma=True), 0.6),
+    Tiling(Config(128, 256, 64, 8, 4, subtiles=4, tma=True), 1.0, 1.0),
+    Tiling(Config(128, 128, 64, 8, 4, subtiles=2, tma=True), 0.85, 0.85),
+    Tiling(Config(128, 64, 64, 4, 3, subtiles=2, tma=True), 0.6, 0.6),
     Tiling(Config(128, 256, 64, 8, 3, subtiles=2, tma=True)),
     Tiling(Config(128, 256, 64, 8, 3, subtiles=4, tma=True)),
     Tiling(Config(256, 128, 64, 8, 4, subtiles=4, tma=True)),
@@ -35,14 +36,17 @@ _POINTER = (  # with 8 warps, two blocks would not fit an SM's registers
     Tiling(Config(128, 128, 32, 4, 3, subtiles=2, blocks_per_sm=2)),
     Tiling(Config(128, 64, 32, 4, 4, subtiles=2, blocks_per_sm=2)),
     Tiling(Config(64, 128, 32, 4, 4, subtiles=2, blocks_per_sm=2)),
+    Tiling(Config(128, 256, 32, 8, 4, subtiles=4), beside_rate=1.0),
+    Tiling(Config(128, 128, 64, 8, 3, subtiles=2), beside_rate=0.85),
+    Tiling(Config(128, 64, 64, 8, 3), beside_rate=0.6),
     Tiling(Config(128, 256, 64, 8, 3, subtiles=4)),
     Tiling(Config(128, 256, 32, 8, 3, subtiles=4)),
     Tiling(Config(256, 128, 32, 8, 3, subtiles=4)),
-    Tiling(Config(128, 128, 64, 8, 3, subtiles=2)),
 )
 _NARROW = (  # fp32, and loads that cannot vectorise
     Tiling(Config(64, 64, 32, 4, 3, subtiles=2, blocks_per_sm=2), 1.0),
     Tiling(Config(64, 64, 16, 4, 3, blocks_per_sm=4)),
+    Tiling(Config(64, 128, 32, 8, 3, subtiles=2), beside_rate=1.0),
     Tiling(Config(128, 128, 32, 8, 3, subtiles=2)),
     Tiling(Config(128, 64, 32, 4, 3, subtiles=2)),
     Tiling(Config(64, 128, 32, 4, 3, subtiles=2)),
@@ -54,9 +58,15 @@ _SMALL = (
     Tiling(Config(16, 64, 32, 4, 4, blocks_per_sm=2), 0.8),
     Tiling(Config(16, 32, 128, 4, 4, blocks_per_sm=4)),
     Tiling(Config(16, 32, 256, 4, 3, blocks_per_sm=4)),
-    Tiling(Config(16, 64, 64, 4, 4, blocks_per_sm=4)),
     Tiling(Config(16, 64, 256, 4, 4)),
     Tiling(Config(16, 128, 64, 4, 4, blocks_per_sm=3)),
+)
+_SMALL_BESIDE = (  # one block keeps as many bytes in flight as two of those
+    Tiling(Config(16, 64, 256, 8, 4), beside_rate=1.0),
+    Tiling(Config(16, 64, 128, 8, 4), beside_rate=0.9),
+    Tiling(Config(16, 64, 64, 8, 4), beside_rate=0.8),
+    Tiling(Config(16, 32, 256, 8, 4)),
+    Tiling(Config(16, 128, 64, 8, 4)),
 )
 _SMALL_TMA = (
     Tiling(Config(16, 64, 128, 4, 4, blocks_per_sm=2, tma=True)),
@@ -74,10 +84,10 @@ def modelled_tiles() -> tuple[tuple[int, int, float], ...]:
 def defaults(problem: Problem, card: Card, sms: int) -> list[Config]:
     """Untuned configurations for `sms` free multiprocessors, best first. The last fits any card."""
     times = {}
-    for tiling in _family(problem, card):
-        config = _within_registers(tiling.config, problem)
-        if tiling.rate and config.fits(problem, card):
-            times[config] = cdiv(config.tiles(problem), sms) * config.block_m * config.block_n / tiling.rate
+    for tiling in _family(problem, card, sms):
+        config, rate = _within_registers(tiling.config, problem), tiling.beside_rate if sms < card.sms else tiling.rate
+        if rate and config.fits(problem, card):
+            times[config] = cdiv(config.tiles(problem), sms) * config.block_m * config.block_n / rate
     return [*(_fill_card(config, problem, sms) for config in sorted(times, key=times.__getitem__)), _LAST_RESORT]
 
 
@@ -85,22 +95,22 @@ def worth_timing(problem: Problem, card: Card, sms: int) -> list[Config]:
     """Those within the card's limits, as far as can be told before compiling. The defaults come first."""
     found = defaults(problem, card, sms)
     found = found[:-1] or found  # the last resort is not worth its time beside another
-    for config, *_ in _family(problem, card):
+    for config, *_ in _family(problem, card, sms):
         roomier = (replace(config, blocks_per_sm=blocks) for blocks in range(config.blocks_per_sm, 0, -1))
         if fitting := next((option for option in roomier if option.fits(problem, card)), None):
             found += _variants(fitting, problem, sms)
     return list(dict.fromkeys(found))
 
 
-def _family(problem: Problem, card: Card) -> list[Tiling]:
-    """The tilings that suit the card and the operands, shaped to the problem."""
+def _family(problem: Problem, card: Card, sms: int) -> list[Tiling]:
+    """The tilings that suit the card, its free SMs and the operands, shaped to the problem."""
     fast = problem.aligned and problem.itemsize == 2
     # sm_120 has TMA, but neither the matrix instructions nor the shared memory that those tilings are for.
     tma = fast and 90 <= card.capability < 120
     # Pointer loads are vectorised only along a side that Triton sees is a multiple of 16. Scalar ones need small tiles.
     sides = (problem.k if problem.layout[0] == "N" else problem.m, problem.n if problem.layout[1] == "N" else problem.k)
     vectorised = fast and sides[0] % 16 == sides[1] % 16 == 0
-    small = problem.m <= SMALL_BATCH
+    small, beside = problem.m <= SMALL_BATCH, sms < card.sms
 
     def shaped(config: Config) -> Config:
         if small:
@@ -108,8 +118,11 @@ def _family(problem: Problem, card: Card) -> list[Tiling]:
             config = replace(config, block_m=max(16, 1 << (problem.m - 1).bit_length()), block_k=depth)
         return replace(config, block_n=config.block_n // problem.ways)
 
-    family = _SMALL + _SMALL_TMA * tma if small else _TMA if tma else _POINTER if vectorised else _NARROW
-    return [tiling._replace(config=shaped(tiling.config)) for tiling in family]
+    family: tuple[Tiling, ...] = _TMA if tma else _POINTER if vectorised else _NARROW
+    if small:
+        family = (*(_SMALL_BESIDE if beside else _SMALL), *_SMALL_TMA * tma)
+    usable = [tiling for tiling in family if not beside or tiling.config.blocks_per_sm == 1]
+    return [tiling._replace(config=shaped(tiling.config)) for tiling in usable]
 
 
 def _within_registers(config: Config, problem: Problem) -> Config:

@@ -31,6 +31,15 @@ def with_integer_weights(module, most=2):
     return module.to(DEVICE)
 
 
+@contextlib.contextmanager
+def carved_out(sms):
+    torch._C._set_sm_carveout_experimental(sms)
+    try:
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+
+
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

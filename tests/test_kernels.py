@@ -213,6 +213,14 @@ def test_a_small_batch_splits_k_and_gives_the_same_bits():
     assert_accurate(first, *(fallback.activate(x.to(d) @ weight.to(d).T, "silu") for d in (x.dtype, torch.float64)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("rows", [3, 70])
+def test_the_defaults_beside_a_transfer_are_exact(dtype, rows):
+    a, (gate, up) = integers(rows, 48, dtype=dtype, most=1), integers(2, 48, 272, dtype=dtype, most=1)
+    matmul(a, gate, out := a.new_empty(rows, 272), Epilogue("relu"), up, spare_sms=1)
+    assert_equal(out, (a @ gate).relu() * (a @ up))
+
+
 def test_gate_and_up_may_be_laid_out_differently():
     a, gate, up = integers(5, 8), integers(8, 12), integers(12, 8).T
     matmul(a, gate, out := a.new_empty(5, 12), Epilogue("relu"), up)

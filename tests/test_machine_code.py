@@ -7,15 +7,23 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 import triton
 import triton.language as tl
 
+import tp_triton as tp
 from bench import launches, link, machine_code, sass
 from bench.shapes import HEADLINE, LLAMA_70B
 from tests.commands import python
+from tests.helpers import carved_out
+from tp_triton.compute.backend import TRITON
+from tp_triton.compute.matmul import PLAIN, matmul
 from tp_triton.kernels.activation import ACTIVATIONS
+from tp_triton.kernels.config import Config
+from tp_triton.kernels.launch import describe
 from tp_triton.kernels.offline import CARDS, compiling_for
-from tp_triton.schedule import profiles
+from tp_triton.kernels.tilings import defaults
+from tp_triton.schedule import profiles, tables
 
 pytestmark = pytest.mark.slow
 
@@ -106,6 +114,43 @@ def faults_when_memory_is_misjudged():
 
 def test_a_fallback_breaks_the_gate(compiler):
     assert compiler(faults_when_memory_is_misjudged) == ["fell back from 128x256x64 w8 s4 e4 tma"]
+
+
+def grids(card, folder):
+    """Kernels and their blocks, by SMs spared and carved out. The shapes are those of few and cheap kernels."""
+    a, b, x, weight = launches.meta(16, 8192), launches.meta(65536, 8192).T, launches.meta(8192, 64), launches.meta(64)
+    tuned, found = tables.Tuned(Config(16, 16, 16, 2, 1, split_k=2, blocks_per_sm=4)), {}
+    with mock.patch.dict(os.environ, TP_TRITON_CACHE=folder):
+        problem = describe(a, b[:, :32768], PLAIN)
+        tables.store({tables.gemm_key(card, problem, sms): tuned for sms in (card.sms, 1)})
+        for spare_sms, carveout in [(0, 0), (16, 0), (0, 8), (16, 8)]:
+            with compiling_for(card) as launched, carved_out(carveout):
+                for n in (65536, 32768):
+                    matmul(a, b[:, :n], launches.meta(16, n), spare_sms=spare_sms)
+                TRITON.norm_backward(x, x, weight, None, x, 1e-5, False, spare_sms)
+            found[spare_sms + carveout] = [(launch.metadata.name, launch.blocks) for launch in launched]
+    tables.loaded.cache_clear()
+    return found
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_grids_leave_the_links_sms_and_the_carve_out_free(compiler, card, tmp_path):
+    found, names = compiler(grids, card, str(tmp_path)), ["gemm", "gemm", "finish", "norm_backward"]
+    assert found.pop(0) == list(zip(names, [2 * card.sms, 4 * card.sms, 256, min(256, 2 * card.sms)]))
+    assert found == {free: [(name, card.sms - free) for name in names] for free in (16, 8, 24)}
+
+
+def large_gemm_beside_a_transfer(card, dtype):
+    a = launches.meta(8192, 8192, dtype=dtype)
+    with compiling_for(card) as launched, tp.explain() as trace:
+        matmul(a, a.T, a, spare_sms=16)
+    assert trace.gemms[0].config == defaults(trace.gemms[0].problem, card, card.sms - 16)[0]
+    return launched[0].blocks, sass.disassemble(launched[0]).spill_bytes
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [*((arch, torch.bfloat16) for arch in CARDS), ("sm90", torch.float32)])
+def test_the_default_beside_a_transfer_compiles_without_spills(compiler, arch, dtype):
+    assert compiler(large_gemm_beside_a_transfer, CARDS[arch], dtype) == (CARDS[arch].sms - 16, 0)
 
 
 def specialisations(shape, counts):

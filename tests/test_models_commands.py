@@ -106,7 +106,8 @@ def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_pa
     card = card_of(torch.device(mesh.device_type))
     profile = profiles.decode(agreement.agreed_profile(mesh.get_group(), mesh.device_type))
     found = tuner.problems(Shard(model_sizes(str(folder)), 2, torch.float32), [128], card, profile)
-    assert {tables.gemm_key(card, gemm.problem) for gemm in trace.gemms} - set(found) == set()
+    keys = {tables.gemm_key(card, trial.problem) for trial in found.values()}  # CPUs leave the link no SMs
+    assert {tables.gemm_key(card, gemm.problem) for gemm in trace.gemms} - keys == set()
     assert len(trace.gemms) > 15
 
 

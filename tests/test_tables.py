@@ -3,13 +3,17 @@ import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import triton
+from triton.runtime.errors import PTXASError
 
 import tp_triton as tp
-from tests.helpers import assert_equal, integers
+from tests.helpers import assert_equal, carved_out, integers
 from tests.ranks import DEVICE
+from tp_triton.compute import matmul
 from tp_triton.kernels.config import Config, Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
@@ -160,6 +164,90 @@ def test_a_configuration_past_the_cards_limits_is_passed_over(cache):
     huge = tables.Tuned(Config(256, 256, 256, 16, 8))
     tables.store({tables.gemm_key(CARD, run_linear(*operands()).problem): huge})
     assert run_linear(*operands()).reason == "untuned default"
+
+
+def store_under(version, tuned, sms=None):
+    problem = run_linear(*operands()).problem
+    with mock.patch("triton.__version__", version):
+        tables.store({tables.gemm_key(CARD, problem, sms): tuned})
+
+
+def test_another_tritons_entry_is_a_starting_point_without_its_verdict_on_cublas(cache):
+    store_under("3.5.0", TUNED._replace(use_cublas=True))
+    reason = f"tuned under Triton 3.5.0, as a starting point, in {cache / 'table.json'}"
+    assert run_linear(*operands())[2::2] == (TUNED.config, reason)
+    assert run_linear(*operands(256)).reason == "untuned default"
+
+
+def test_this_tritons_entry_comes_first_in_whichever_table(cache, monkeypatch):
+    monkeypatch.setattr(tables, "SHIPPED", cache / "shipped")
+    tables.SHIPPED.mkdir()
+    store_under(triton.__version__, TUNED)
+    (cache / "table.json").rename(tables.SHIPPED / "card.json")
+    store_under("3.5.0", tables.Tuned(Config(32, 32, 32, 4, 2)))
+    assert run_linear(*operands())[2::2] == (TUNED.config, f"tuned, in {tables.SHIPPED / 'card.json'}")
+
+
+@pytest.mark.parametrize(("version", "config"), [("3.5.0", Config(256, 256, 256, 16, 8)), ("\x1b[2J", TUNED.config)])
+def test_an_unfit_starting_point_is_passed_over(cache, version, config):
+    store_under(version, tables.Tuned(config))
+    assert run_linear(*operands()).reason == "untuned default"
+
+
+@pytest.mark.parametrize("error", [RuntimeError("PassManager::run failed"), PTXASError("bad operand")], ids=type)
+def test_an_entry_that_does_not_compile_is_tried_once(cache, monkeypatch, error):
+    store_under("3.5.0", TUNED)
+    launch, tried = matmul.launch_gemm, []
+
+    def compile_and_launch(*arguments):
+        tried.append(arguments[6])
+        if arguments[6] == TUNED.config:
+            raise error
+        launch(*arguments)
+
+    monkeypatch.setattr(matmul, "launch_gemm", compile_and_launch)
+    monkeypatch.setattr(matmul, "_uncompilable", set())
+    with pytest.warns(match=r"table.json, does not compile") as caught:
+        assert [run_linear(*operands()).reason for _ in range(2)] == ["untuned default"] * 2
+    assert len(caught) == tried.count(TUNED.config) == 1
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_table(cache):
+    store_under("3.5.0", TUNED)
+    with (
+        mock.patch.object(matmul, "launch_gemm", side_effect=[torch.OutOfMemoryError("full")]),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        run_linear(*operands())
+    assert run_linear(*operands()).config == TUNED.config
+
+
+@pytest.mark.parametrize(("blocks_per_sm", "beside"), [(1, "tuned on all SMs, as a starting"), (2, "untuned default")])
+def test_a_table_of_the_first_release_serves_both_kinds_of_gemm(cache, blocks_per_sm, beside):
+    config = dict(block_m=64, block_n=32, block_k=32, warps=4, stages=2, blocks_per_sm=blocks_per_sm)
+    gemms = {f"{CARD.name}|triton {triton.__version__}|bfloat16|NT|none|128x128x128": {"config": config}}
+    (cache / "table.json").write_text(f'{HEAD}, "gemms": {json.dumps(gemms)}}}')
+    x, weight = operands()
+    assert run_linear(x, weight).config == Config(**config)
+    with tp.explain() as trace:
+        matmul.matmul(x, weight.T, out := x.new_empty(80, 48), spare_sms=1)
+    assert_equal(out, x @ weight.T)
+    assert trace.gemms[0].reason.startswith(beside)
+
+
+def test_an_entry_tuned_beside_a_transfer_is_a_starting_point_alone(cache):
+    store_under(triton.__version__, TUNED, CARD.sms - 1)
+    assert run_linear(*operands()).reason.startswith("tuned beside a transfer, as a starting point")
+
+
+def test_the_carve_out_is_read_at_each_call_and_rules_out_cublas(cache):
+    store_under(triton.__version__, TUNED._replace(use_cublas=True))
+    with carved_out(1):
+        choice = run_linear(*operands())
+    assert (choice.config, choice.sms) == (TUNED.config, CARD.sms - 1) and "carve-out takes 1 SMs" in str(choice)
+    with carved_out(1000):
+        assert run_linear(*operands()).sms == 1
+    assert run_linear(*operands()).backend == "cublas"
 
 
 def test_token_counts_make_few_keys_and_few_kernels():

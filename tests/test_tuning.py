@@ -15,6 +15,7 @@ from tests.helpers import profile_of, randn
 from tests.ranks import DEVICE
 from tp_triton.cli import tune as command
 from tp_triton.cli.main import main
+from tp_triton.compute.matmul import PLAIN, matmul
 from tp_triton.kernels.config import Config, Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
@@ -24,7 +25,7 @@ from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import trial, tuner
 from tp_triton.tuning.candidates import candidates
-from tp_triton.tuning.shard import Shard
+from tp_triton.tuning.shard import Gemm, Shard
 
 CARD = card_of(torch.device(DEVICE))
 GPT = Sizes(32, 64, 2, 2, 16, 1, 0, "gelu", False, True, "layer")
@@ -72,7 +73,8 @@ def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel):
     gemms, profile = block_gemms(sizes, 512 // (1 + sequence_parallel), mesh, sequence_parallel=sequence_parallel)
     shard = Shard(sizes, 2, torch.bfloat16, sequence_parallel)
     found = tuner.problems(shard, [512], CARD, profile)
-    assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} < set(found)
+    keys = {tables.gemm_key(CARD, attempt.problem) for attempt in found.values()}  # CPUs leave the link no SMs
+    assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} < keys
 
 
 def test_the_problems_include_those_of_ranks_that_add_no_residual():
@@ -103,6 +105,43 @@ def test_candidates_fit_the_card_and_start_with_the_default(card, dtype, m, ways
     assert found[0] == defaults(problem, card, card.sms)[0]
     assert 1 < len(found) <= 36 and all(config.fits(problem, card) for config in found)
     assert any(config.split_k > 1 for config in found) == (m <= 64)
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("m", [16, 8192])
+def test_beside_a_transfer_all_candidates_are_made_for_one_block_an_sm(card, dtype, m):
+    problem, sms = Problem(m, 4096, 8192, dtype, "NT"), card.sms - 16
+    found = candidates(problem, card, sms)
+    assert found[0] == defaults(problem, card, sms)[0] and found[0].warps == 8
+    assert len(found) >= 3 and {config.blocks_per_sm for config in found} == {1}
+    assert all(config.tiles(problem) <= sms for config in found if config.split_k > 1)
+
+
+def test_a_gemm_is_tuned_alone_and_beside_a_transfer_and_each_keeps_its_winner(cache, few):
+    a, b = randn(80, 32, dtype=torch.bfloat16), randn(32, 64, dtype=torch.bfloat16)
+    gemms = [Gemm(a, b, a.new_empty(80, 64), PLAIN, None, spare_sms) for spare_sms in (0, 1)]
+
+    def timer(attempt):
+        fastest = FEW[1] if attempt.sms == CARD.sms else FEW[2]
+        return 1.0 if attempt.config == fastest else 2.0
+
+    on_meta = [gemm.map(lambda _, tensor: tensor.to("meta")) for gemm in gemms]
+    with mock.patch.object(Shard, "gemms", return_value=on_meta):
+        rows = tuner.tune(Shard(GPT, 2, torch.bfloat16), [80], DEVICE, timer)
+    assert sorted(row["sms"] for row in rows) == [CARD.sms - 1, CARD.sms]
+    with tp.explain() as trace:
+        for gemm in gemms:
+            matmul(*gemm)
+    assert [gemm[2::2] for gemm in trace.gemms] == [(config, f"tuned, in {cache / 'table.json'}") for config in FEW[1:]]
+
+
+def test_another_tritons_winner_is_a_candidate(cache):
+    problem, winner = Problem(80, 64, 32, "bfloat16", "NT"), Config(32, 16, 16, 2, 1)
+    assert winner not in (before := candidates(problem, CARD, CARD.sms))
+    with mock.patch("triton.__version__", "3.5.0"):
+        tables.store({tables.gemm_key(CARD, problem): tables.Tuned(winner)})
+    assert candidates(problem, CARD, CARD.sms) == [*before, winner]
 
 
 @pytest.mark.parametrize("m", [16, 8192])

@@ -173,3 +173,8 @@ def recording_gradients() -> torch._C._ForceDispatchKeyGuard:
     for key in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
         excluded = excluded.remove(getattr(torch._C.DispatchKey, key))
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def sm_carveout() -> int:
+    """The SMs that PyTorch has been told to keep persistent kernels off, for collectives such as FSDP2's."""
+    return max(0, torch._C._get_sm_carveout_experimental() or 0)

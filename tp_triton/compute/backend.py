@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tp_triton import private
 from tp_triton.compute import fallback
 from tp_triton.kernels import dropout, launch, norm
+from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.interpreter import INTERPRETED
 
@@ -24,12 +26,27 @@ class Backend(NamedTuple):
     dropout: Callable[[Tensor, Tensor, Tensor, float, float], None]
 
 
+def _norm_backward(
+    d_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    d_skip: Tensor | None,
+    dx: Tensor,
+    eps: float,
+    centre: bool,
+    spare_sms: int = 0,
+) -> Tensor:
+    """Persistent, like the GEMM, so it leaves the same SMs free."""
+    sms = max(1, card_of(x.device).sms - spare_sms - private.sm_carveout())
+    return norm.launch_norm_backward(d_out, x, weight, d_skip, dx, eps, centre, sms)
+
+
 TRITON = Backend(
     "triton-interpreter" if INTERPRETED else "triton-cuda",
     tuple(launch.DTYPES),
     lambda grad, out, epilogue: launch.launch_finish(grad[None, None], out, epilogue, grad.dtype),
     norm.launch_norm,
-    norm.launch_norm_backward,
+    _norm_backward,
     dropout.launch_dropout,
 )
 FALLBACK = Backend(

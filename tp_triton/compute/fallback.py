@@ -93,7 +93,14 @@ def norm(
 
 
 def norm_backward(
-    d_out: Tensor, x: Tensor, weight: Tensor, d_skip: Tensor | None, dx: Tensor, eps: float, centre: bool
+    d_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    d_skip: Tensor | None,
+    dx: Tensor,
+    eps: float,
+    centre: bool,
+    spare_sms: int = 0,
 ) -> Tensor:
     unit, scale = _standardise(x, eps, centre)
     d_out = d_out.to(unit.dtype)

@@ -22,6 +22,7 @@ from tp_triton.schedule import profiles
 from tp_triton.schedule.profiles import Profile
 
 FORMAT, VERSION = "tp-triton-table", 1
+BESIDE = "|beside a transfer"  # ends the key of a GEMM that leaves SMs free
 SHIPPED = Path(__file__).parent.parent / "tuned"
 
 
@@ -43,13 +44,22 @@ class Table(NamedTuple):
     links: dict[str, Profile]
 
 
+class StartingPoint(NamedTuple):
+    """A configuration that was tuned for the same GEMM, but under another Triton or on other SMs."""
+
+    config: Config
+    triton: str
+    beside: bool
+    path: Path
+
+
 def user_path() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.path.expanduser(os.environ.get("TP_TRITON_CACHE") or home / "tp-triton")) / "table.json"
 
 
-def gemm_key(card: Card, problem: Problem) -> str:
-    """Tokens round up to a power of two, and a weight's sides to a multiple of 128."""
+def gemm_key(card: Card, problem: Problem, sms: int | None = None) -> str:
+    """Tokens round up to a power of two, and a weight's sides to a multiple of 128. No `sms` means all."""
     tokens = 2 if problem.layout == "TN" else 0  # in a weight gradient they are K
     sizes = [
         max(16, 1 << (size - 1).bit_length()) if axis == tokens else cdiv(size, 128) * 128
@@ -57,7 +67,15 @@ def gemm_key(card: Card, problem: Problem) -> str:
     ]
     layout = problem.layout + "+unaligned" * (not problem.aligned)
     epilogue = problem.epilogue + "+gated" * (problem.ways > 1)
-    return f"{card.name}|triton {triton.__version__}|{problem.dtype}|{layout}|{epilogue}|{'x'.join(map(str, sizes))}"
+    key = f"{card.name}|triton {triton.__version__}|{problem.dtype}|{layout}|{epilogue}|{'x'.join(map(str, sizes))}"
+    return key + BESIDE * (sms is not None and sms < card.sms)
+
+
+def _key_parts(key: str) -> tuple[str, str, bool]:
+    """The card and the GEMM, Triton's version, and whether it is beside a transfer."""
+    card, _, rest = key.removesuffix(BESIDE).partition("|triton ")
+    version, _, gemm = rest.partition("|")
+    return f"{card}|{gemm}", version, key.endswith(BESIDE)
 
 
 def link_key(card: Card, ranks: int, hosts: int) -> str:
@@ -69,10 +87,31 @@ class Tables:
 
     def __init__(self, *paths: Path) -> None:
         self.tables = {path: read(path) for path in paths}
+        self._by_gemm: dict[str, list[StartingPoint]] = {}
+        for path, table in self.tables.items():
+            for key, tuned in table.gemms.items():
+                gemm, version, beside = _key_parts(key)
+                if version.isprintable():  # `explain` prints it
+                    self._by_gemm.setdefault(gemm, []).append(StartingPoint(tuned.config, version, beside, path))
 
-    def gemm(self, card: Card, problem: Problem) -> tuple[Tuned, Path] | None:
-        key = gemm_key(card, problem)
+    def gemm(self, card: Card, problem: Problem, sms: int | None = None) -> tuple[Tuned, Path] | None:
+        key = gemm_key(card, problem, sms)
         return next(((table.gemms[key], path) for path, table in self.tables.items() if key in table.gemms), None)
+
+    def starting_points(self, card: Card, problem: Problem, sms: int) -> list[StartingPoint]:
+        """The GEMM's entries under other keys that fit the card: this Triton's first, then those of the same kind.
+
+        Beside a transfer an SM gets one block, so a configuration that won with several says nothing there.
+        """
+        gemm, version, beside = _key_parts(gemm_key(card, problem, sms))
+        points = [
+            point
+            for point in self._by_gemm.get(gemm, ())
+            if (point.triton, point.beside) != (version, beside)
+            and not (beside and point.config.blocks_per_sm > 1)
+            and point.config.fits(problem, card)
+        ]
+        return sorted(points, key=lambda point: (point.triton != version, point.beside != beside))
 
     def link(self, key: str) -> Profile | None:
         return next((table.links[key] for table in self.tables.values() if key in table.links), None)

@@ -7,12 +7,15 @@ from concurrent.futures import ProcessPoolExecutor
 from tp_triton.kernels import offline
 from tp_triton.kernels.config import Card, Config, Problem
 from tp_triton.kernels.tilings import worth_timing
+from tp_triton.schedule import tables
 from tp_triton.tuning import processes
 from tp_triton.tuning.trial import Trial
 
 
 def candidates(problem: Problem, card: Card, sms: int) -> list[Config]:
-    return worth_timing(problem, card, sms)
+    """The card's tilings, with the untuned default first, and what has won under another Triton or on other SMs."""
+    earlier = [point.config for point in tables.loaded().starting_points(card, problem, sms)]
+    return list(dict.fromkeys(worth_timing(problem, card, sms) + earlier))
 
 
 def compile_all(trials: list[Trial], card: Card) -> Iterator[str | None]:

@@ -22,11 +22,14 @@ _CUBLAS_MARGIN = 1.02  # a smaller lead is within a timing's spread
 
 
 def problems(shard: Shard, tokens: Sequence[int], card: Card, profile: Profile) -> dict[str, Trial]:
-    """One GEMM for each table key: the largest that has it, on the SMs that it gets in the layer."""
+    """One GEMM for each table key: the largest that has it, on the SMs that it gets in the layer.
+
+    A GEMM that runs both alone and beside a transfer has a key for each.
+    """
     gemms = [gemm for count in tokens for gemm in shard.gemms(count, profile)]
     gemms.sort(key=lambda gemm: (gemm.a.numel() * gemm.b.shape[1], -gemm.spare_sms))
     trials = [Trial(gemm, None, max(1, card.sms - gemm.spare_sms)) for gemm in gemms]
-    return {tables.gemm_key(card, trial.problem): trial for trial in trials}
+    return {tables.gemm_key(card, trial.problem, trial.sms): trial for trial in trials}
 
 
 def check_memory(shard: Shard, tokens: Sequence[int], device: torch.device) -> None:
