@@ -1,12 +1,14 @@
 """The card behind a tensor, and the guard that every launch runs under."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
+import triton
 from triton.runtime import driver
 
 from tp_triton.kernels.config import Card
@@ -30,7 +32,18 @@ def _cuda_card(index: int) -> Card:
     card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip or card.major < 8:
         raise RuntimeError(f"tp-triton needs an NVIDIA GPU of compute capability 8.0 or later, and {card.name} is not")
+    if card.major >= 10 and triton.__version__.startswith("3.6."):
+        _warn_of_blackwell()
     return Card(card.name, 10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+@cache
+def _warn_of_blackwell() -> None:
+    warnings.warn(
+        "Triton 3.6 can miscompile matrix products for Blackwell GPUs, and then gives wrong results with no error "
+        "(triton-lang/triton issue 9871). Upgrade to torch 2.14, which comes with Triton 3.8.",
+        stacklevel=2,
+    )
 
 
 @contextmanager

@@ -21,6 +21,18 @@ def _corner(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl
     return first + within % height, within // height
 
 
+@triton.jit
+def _rounded(operand: tl.tensor, PRECISION: tl.constexpr) -> Any:
+    """Tensor cores ignore a TF32 operand's low 13 bits. Adding half of that step first rounds it to nearest.
+
+    Infinity gains only ignored bits. NaN is replaced, since the sum could carry out of it or leave infinity's bits.
+    """
+    if PRECISION == "tf32":
+        bits = tl.where(operand == operand, operand.to(tl.int32, bitcast=True) + 0x1000, 0x7FFFFFFF)
+        operand = bits.to(tl.float32, bitcast=True)
+    return operand
+
+
 # fmt: off
 @triton.jit(do_not_specialize=["k_steps", "splits"])
 def gemm(
@@ -54,10 +66,11 @@ def gemm(
             depth = (first_step + step) * BLOCK_K
             left = read((a, a_row, a_column), (m, k), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
             right = read((b, b_row, b_column), (k, n), depth, column, BLOCK_K, BLOCK_N, TMA_IN, B_TRANSPOSED)
+            left = _rounded(left, PRECISION)
             if b_up is not None:
                 other = read((b_up, b_row, b_column), (k, n), depth, column, BLOCK_K, BLOCK_N, TMA_IN, B_TRANSPOSED)
-                up_acc = tl.dot(left, other, up_acc, input_precision=PRECISION)
-            acc = tl.dot(left, right, acc, input_precision=PRECISION)
+                up_acc = tl.dot(left, _rounded(other, PRECISION), up_acc, input_precision=PRECISION)
+            acc = tl.dot(left, _rounded(right, PRECISION), acc, input_precision=PRECISION)
 
         finished += tl.num_programs(0)
         tile_m, tile_n = _corner(finished if partials is None else finished % tiles, tiles_m, tiles_n, GROUP_M)

@@ -1,6 +1,7 @@
 """Mends for Triton's interpreter, which as shipped computes bf16 on bit patterns and truncates to it.
 
 The kernels keep their arithmetic in fp32, so `tl.dot` and the two casts are all of bf16 that needs mending.
+It also multiplies TF32 operands whole, where a GPU truncates them.
 """
 
 from typing import Any
@@ -32,6 +33,11 @@ def _mend() -> None:
         rounded = torch.from_numpy(widened(source).data.astype(np.float32)).bfloat16()
         return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def create_dot(self: Any, a: Any, b: Any, acc: Any, precision: Any, *rest: Any) -> Any:
+        if precision.name == "TF32" and a.dtype.scalar == tl.float32:
+            a, b = (handle((value.data.view(np.int32) & -0x2000).view(np.float32), tl.float32) for value in (a, b))
+        return dot(self, widened(a), widened(b), acc, precision, *rest)
+
     def patch_lang_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)  # Triton 3.6 calls int() on a 1-D array, which NumPy 2.4 refuses
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -52,7 +58,7 @@ def _mend() -> None:
             return launch(*arguments, **keywords)
 
     builder.cast_impl = cast_impl
-    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.create_dot = create_dot
     interpreter._patch_lang_tensor = patch_lang_tensor
     interpreter._patch_lang = patch_lang_once
     interpreter.GridExecutor.__call__ = quiet_launch

@@ -1,5 +1,10 @@
 """The kernels alone, against float64. Operands lie in fields of NaN, which show any read or write outside them."""
 
+import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import triton
@@ -12,6 +17,7 @@ from tests.helpers import DEVICE, DTYPES, assert_accurate, assert_equal, integer
 from tp_triton.compute import fallback
 from tp_triton.compute.backend import TRITON
 from tp_triton.compute.matmul import matmul
+from tp_triton.kernels import device
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import Config
 from tp_triton.kernels.epilogue import Epilogue
@@ -169,6 +175,23 @@ def test_offsets_have_64_bits():
     assert out[:, 0].tolist() == [16, 32, 48]
 
 
+@pytest.mark.parametrize(
+    ("version", "major", "count"), [("3.6.0", 10, 1), ("3.6.0", 12, 1), ("3.6.0", 9, 0), ("3.8.0", 10, 0)]
+)
+def test_triton_3_6_on_blackwell_is_warned_of_once(version, major, count):
+    card = SimpleNamespace(name="X", major=major, minor=0, multi_processor_count=9, shared_memory_per_block_optin=5)
+    with (
+        mock.patch("triton.__version__", version),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=card),
+        mock.patch.object(device, "_cuda_card", device._cuda_card.__wrapped__),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        device._warn_of_blackwell.cache_clear()
+        for index in (0, 0, 1):
+            device.card_of(torch.device("cuda", index))
+    assert ["Upgrade to torch 2.14" in str(warning.message) for warning in caught] == [True] * count
+
+
 def test_a_side_past_the_limit_is_refused():
     a = torch.ones(1, 1, device=DEVICE).expand(MAX_SIZE + 1, 1)
     with pytest.raises(ValueError, match=f"limit of {MAX_SIZE}"):
@@ -193,15 +216,61 @@ def test_marks_beside_a_ragged_output_survive(rows):
     assert_equal(buffer, torch.cat([a @ b, a.new_full((rows, 42), 99)], 1))
 
 
+@contextmanager
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_no_tf32_unless_torch_allows_it():
     x = torch.full((16, 16), 1 + 2**-12, device=DEVICE)
     assert_equal(tp.linear(x, torch.eye(16, device=DEVICE)), x)
     assert describe(x, x, Epilogue()).dtype == "float32"
-    torch.set_float32_matmul_precision("high")
-    try:
+    with tf32():
         assert describe(x, x, Epilogue()).dtype == "tf32"
-    finally:
-        torch.set_float32_matmul_precision("highest")
+
+
+@triton.jit
+def _bare_tf32(x, out):
+    offsets = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out + offsets, tl.dot(tl.load(x + offsets), tl.load(x + offsets), input_precision="tf32"))
+
+
+def test_a_bare_tf32_product_truncates():
+    x = torch.eye(16, device=DEVICE) * (1 + 2**-10 - 2**-20)
+    _bare_tf32[(1,)](x, out := torch.empty_like(x))
+    assert_equal(out, torch.eye(16, device=DEVICE))
+
+
+@pytest.mark.parametrize("operand", ["a", "b", "b_up"])
+def test_tf32_operands_are_rounded_to_nearest(operand):
+    step = 2**-10
+    pairs = [
+        (1 + 0.49 * step, 1),
+        (1 + 0.51 * step, 1 + step),
+        (-1 - 0.75 * step, -1 - step),
+        (2 - step / 4, 2),
+        (0, 0),
+    ]
+    given, rounded = torch.tensor([*pairs, (torch.inf,) * 2, (-torch.inf,) * 2], device=DEVICE).T
+    # The GPU's own NaN and its negative, which would carry, and one that truncation would make infinite.
+    nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32, device=DEVICE).view(torch.float32)
+    given, rounded = torch.cat([given, nans]), torch.cat([rounded, nans])
+    a, b, b_up = torch.ones(3, 1, 10, device=DEVICE)
+    {"a": a, "b": b, "b_up": b_up}[operand].copy_(given)
+    with tf32():
+        matmul(a.T, b, out := a.new_empty(10, 10), Epilogue(), b_up)
+    assert_equal(out.diagonal(), rounded**2 if operand == "a" else rounded)  # `a` is in both products
+
+
+def test_tf32_products_are_not_biased():
+    a, b = randn(64, 256).abs(), randn(256, 64).abs()
+    with tf32():
+        matmul(a, b, out := a.new_empty(64, 64))
+    assert abs((out / (a.double() @ b.double())).mean() - 1) < 2e-5  # truncation makes them 7e-4 small
 
 
 def test_a_small_batch_splits_k_and_gives_the_same_bits():

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -73,8 +74,12 @@ def code_of(case):
     return sass.disassemble(launched[0])
 
 
-def test_tf32_is_used_when_torch_allows_it(compiler):
+@pytest.mark.oldest
+def test_tf32_is_used_when_torch_allows_it_and_is_rounded(compiler):
     code = compiler(code_of, "gelu-tf32")
+    # Each of 128 threads holds 16 elements of either 64 x 32 operand, and adds half a step to those that are not NaN.
+    assert sum(bool(re.match(r"(VIADD|IADD3) .*, 0x1000\b", text)) for text in code.instructions) >= 32
+    assert sum(text.startswith(("FSETP.NAN", "FSETP.NUM")) for text in code.instructions) >= 32
     assert code.faults(hopper=True, tf32=True) == []
     assert code.faults(hopper=True) == ["TF32 that torch does not allow"]
 
