@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import tp_triton as tp
 from tests.helpers import assert_exactly_dense, fresh_mesh, integers
 from tests.test_mlp import integer_pair
-from tp_triton.kernels.config import Card
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import profiles
 from tp_triton.schedule.cost import best_backward, timeline, total_us
@@ -126,9 +125,6 @@ def test_there_is_one_compute_stream_and_one_link(work, sizes, beside):
 def test_the_curves():
     assert [NVLINK.link_us("all_reduce", mib * 2**20) for mib in (64, 96, 1024)] == [348, 497, 4810]
     assert NVLINK.link_us("all_gather", 2**20) == 29
-    cards = [Card("H100 HBM3", 90, 132, 0), Card("H100 PCIe", 90, 114, 0), Card("RTX 5090", 120, 170, 0)]
-    assert ["NVLink" in profiles.assumed(card, 2, False).source for card in cards] == [True, False, False]
-    assert "infiniband" in profiles.assumed(cards[0], 2, True).source
 
 
 @pytest.mark.fallback

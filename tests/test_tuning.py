@@ -15,6 +15,7 @@ from tests.helpers import profile_of, randn
 from tests.ranks import DEVICE
 from tp_triton.cli import tune as command
 from tp_triton.cli.main import main
+from tp_triton.comm import machine
 from tp_triton.compute.matmul import PLAIN, matmul
 from tp_triton.kernels.config import Config, Problem
 from tp_triton.kernels.device import card_of
@@ -210,7 +211,7 @@ def test_the_command_with_a_stand_in_gpu(cache, few, monkeypatch, capsys, writab
     search = tuner.tune
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
-    for module in (command, tuner):
+    for module in (command, tuner, machine):
         monkeypatch.setattr(module, "card_of", lambda _: CARD)
     monkeypatch.setattr(tuner, "tune", lambda shard, tokens, _: search(shard, tokens, DEVICE, last_is_fastest))
     assert main(["tune", "--hidden", "32", "--tokens", "8", "--json"]) == (0 if writable else 1)

@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.cli import ranks, text
 from tp_triton.cli.arguments import DTYPES, MAX_RANKS, MAX_TOKENS, add_sizes, count, sizes_of
+from tp_triton.comm import machine
 from tp_triton.comm.agreement import exchange
 from tp_triton.kernels.device import card_of
-from tp_triton.schedule import profiles, tables
+from tp_triton.schedule import tables
 from tp_triton.schedule.profiles import Profile
 from tp_triton.tuning import link, tuner
 from tp_triton.tuning.shard import Shard
@@ -72,9 +73,7 @@ def on_ranks(shard: Shard, tokens: Sequence[int], mesh: DeviceMesh, timer: Timer
         tables.loaded.cache_clear()
         return stored
 
-    # Rank 0's, whatever the others' tables hold.
-    known = exchange(group, tables.known_profile(card, shard.ranks, hosts).encode(), "tuning")[0]
-    profile = link.measure_link(mesh, profiles.decode(known), eager)
+    profile = link.measure_link(mesh, machine.agreed_profile(group, mesh.device_type), eager)
     profile = link.measure_link_sms(mesh, shard, max(tokens), profile, eager)
     settle(profile)
     profile, schedules = link.confirm_schedules(mesh, shard, tokens, profile, eager)

@@ -18,6 +18,10 @@ _NVLINK_REDUCE_SCATTER = (29, 36, 56, 64, 91, 126, 208, 392, 735, 1420)
 # Nominal gigabytes a second as vendors quote them, and the assumed latency of a collective in microseconds.
 LINKS = {"nvlink": (900.0, 20.0), "pcie": (32.0, 30.0), "infiniband": (50.0, 50.0)}
 
+# Nominal gigabytes a second of one NVLink, both ways together as in `LINKS`, by compute capability. An H100 has 18.
+_NVLINK_GBPS = {86: 28.0, 100: 100.0, 103: 100.0}
+_OTHER_NVLINK_GBPS = 50.0
+
 # Assumed 16-bit TFLOP/s an SM, and memory gigabytes a second, by compute capability.
 _CARD_RATES = {80: (2.4, 1700.0), 90: (5.3, 3000.0), 100: (9.5, 7000.0)}
 _OTHER_CARD_RATES = (1.3, 800.0)
@@ -96,21 +100,33 @@ def preset(link: str, ranks: int) -> Profile:
     """One of `LINKS`, between H100s."""
     if link != "nvlink":
         return flat_link(*LINKS[link], ranks, f"assumed {link} at {LINKS[link][0]:g} GB/s")
-    latency, share = LINKS[link][1], ring_bytes("all_reduce", 1, ranks) / ring_bytes("all_reduce", 1, 8)
+    return _nvlink(LINKS[link][0], ranks)
+
+
+def _nvlink(gbps: float, ranks: int) -> Profile:
+    """The published curve, with all but its latency scaled by the bytes that a rank sends and by its bandwidth."""
+    published_gbps, latency = LINKS["nvlink"]
+    share = ring_bytes("all_reduce", 1, ranks) / ring_bytes("all_reduce", 1, 8) * (published_gbps / gbps)
 
     def curve(times: tuple[int, ...]) -> Curve:
         return ((1, latency), *((2 ** (20 + i), latency + (us - latency) * share) for i, us in enumerate(times)))
 
-    return Profile("published NVLink curve", curve(_NVLINK_ALL_REDUCE), curve(_NVLINK_REDUCE_SCATTER))
+    source = "published NVLink curve" + f", scaled to {gbps:g} GB/s" * (gbps != published_gbps)
+    return Profile(source, curve(_NVLINK_ALL_REDUCE), curve(_NVLINK_REDUCE_SCATTER))
 
 
-def assumed(card: Card | None, ranks: int, spans_hosts: bool) -> Profile:
-    """The profile of a machine that nobody has measured. No card means CPUs, where gloo takes cores from the GEMM."""
+def assumed(card: Card | None, ranks: int, spans_hosts: bool, nvlinks: int = 0) -> Profile:
+    """The profile of a machine that nobody has measured, where each GPU has `nvlinks` links to the other ranks'.
+
+    No card means CPUs, where gloo takes cores from the GEMM.
+    """
     if card is None:
         cpu = flat_link(1.0, 200.0, ranks, "assumed CPUs with gloo")
         return replace(cpu, sms=2, link_sms=1, tflops=0.2, memory_gbps=20.0)
-    nvlink = card.capability in _CARD_RATES and "pcie" not in card.name.lower()
-    link = preset("infiniband" if spans_hosts else "nvlink" if nvlink else "pcie", ranks)
+    if nvlinks and not spans_hosts:
+        link = _nvlink(nvlinks * _NVLINK_GBPS.get(card.capability, _OTHER_NVLINK_GBPS), ranks)
+    else:
+        link = preset("infiniband" if spans_hosts else "pcie", ranks)
     sm_tflops, memory_gbps = _CARD_RATES.get(card.capability, _OTHER_CARD_RATES)
-    link_sms = min(link.link_sms, card.sms // 4)
+    link_sms = max(1, min(link.link_sms, card.sms // 4))
     return replace(link, sms=card.sms, link_sms=link_sms, tflops=sm_tflops * card.sms, memory_gbps=memory_gbps)

@@ -9,7 +9,7 @@ import time
 import unicodedata
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -123,10 +123,12 @@ def loaded() -> Tables:
     return Tables(user_path(), *sorted(SHIPPED.glob("*.json")))
 
 
-def known_profile(card: Card | None, ranks: int, hosts: int = 1) -> Profile:
+def known_profile(card: Card | None, ranks: int, hosts: int = 1, nvlinks: int = 0) -> Profile:
     """Measured if a table has it, and otherwise assumed. No card means CPUs, which have no entries."""
     measured = loaded().link(link_key(card, ranks, hosts)) if card else None
-    return measured or profiles.assumed(card, ranks, hosts > 1)
+    if measured and not measured.link_sms:  # the format allows it, but NCCL cannot run on none
+        return replace(measured, sms=max(2, measured.sms), link_sms=1)
+    return measured or profiles.assumed(card, ranks, hosts > 1, nvlinks)
 
 
 def read(path: Path) -> Table:

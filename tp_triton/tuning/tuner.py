@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from tp_triton.comm import machine
 from tp_triton.kernels.config import Card, Config
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.interpreter import INTERPRETED
@@ -36,7 +37,7 @@ def check_memory(shard: Shard, tokens: Sequence[int], device: torch.device) -> N
     if device.type != "cuda":
         return
     card, free = card_of(device), torch.cuda.mem_get_info(device)[0]
-    gemm = max(shard.gemms(max(tokens), tables.known_profile(card, shard.ranks)), key=bytes_needed)
+    gemm = max(shard.gemms(max(tokens), machine.expected_profile(device, shard.ranks)), key=bytes_needed)
     if bytes_needed(gemm) > free:
         raise ValueError(
             f"checking a {gemm.out.shape[0]} x {gemm.out.shape[1]} x {gemm.a.shape[1]} GEMM takes "
@@ -74,7 +75,7 @@ def tune(
     if (device.type == "cpu") != INTERPRETED:
         raise ValueError("tuning runs on a GPU without TRITON_INTERPRET, and rehearses on the CPU with it")
     card, timer = card_of(device), timer or partial(time_us, device=device)
-    found = problems(shard, tokens, card, profile or tables.known_profile(card, shard.ranks))
+    found = problems(shard, tokens, card, profile or machine.expected_profile(device, shard.ranks))
     todo = {key: trial for key, trial in found.items() if key not in skip}
     rejected = prepare(todo, card)
     rows = []
