@@ -1,14 +1,17 @@
 """How reports are laid out in a terminal."""
 
 from collections.abc import Sequence
+from textwrap import indent
 from typing import Any
+
+from tabulate import tabulate
 
 
 def table(rows: Sequence[Sequence[object]], align: str) -> str:
     """`align` has `<` or `>` for each column."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows)]
-    lines = ["  ".join(f"{cell!s:{side}{width}}" for cell, side, width in zip(row, align, widths)) for row in rows]
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+    cells, sides = [map(str, row) for row in rows], [{"<": "left", ">": "right"}[side] for side in align]
+    laid_out = tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True)
+    return indent(laid_out, "  ")
 
 
 def size(nbytes: float) -> str:

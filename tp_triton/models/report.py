@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from tabulate import tabulate
 from torch import nn
 
 from tp_triton.sharding import local
@@ -30,15 +31,15 @@ class Report(NamedTuple):
         rows: dict[tuple[str, bool], list[Entry]] = {}
         for entry in self.entries:
             rows.setdefault((re.sub(r"\.\d+\.", ".*.", entry.name, count=1), entry.sharded), []).append(entry)
-        width = max((len(name) for name, _ in rows), default=0)
-        lines = [
-            f"{name:{width}}  {'sharded' if sharded else 'replicated':10}  {Report(tuple(entries))._share()}"
+        cells = [
+            (name, "sharded" if sharded else "replicated", *Report(tuple(entries))._share())
             for (name, sharded), entries in rows.items()
         ]
-        return "\n".join([*lines, f"{'on this rank':{width + 12}}  {self._share()}"])
+        cells.append(("on this rank", "", *self._share()))
+        return tabulate(cells, tablefmt="plain", colalign=("left", "left", "right", "left"), disable_numparse=True)
 
-    def _share(self) -> str:
-        return f"{self.nbytes:15,} of {self.dense_nbytes:,} bytes ({self.nbytes / max(self.dense_nbytes, 1):.0%})"
+    def _share(self) -> tuple[str, str]:
+        return f"{self.nbytes:,}", f"of {self.dense_nbytes:,} bytes ({self.nbytes / max(self.dense_nbytes, 1):.0%})"
 
 
 def sharding_report(model: nn.Module) -> Report:
