@@ -34,6 +34,8 @@ def main() -> None:
     if mesh.get_rank() == 0:
         print(tp.sharding_report(model))
         print(tokenizer.decode(tokens[0]))
+    # With a static cache, generate() captures CUDA graphs. The group cannot be destroyed while they hold its sums.
+    torch.compiler.reset()
     dist.destroy_process_group()
 
 

@@ -35,7 +35,8 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> dict[str, An
     with torch.no_grad():
         texts = {"text": ours, "dense_text": dense} if dense.can_generate() else {}
         greedy = dict(max_new_tokens=_NEW_TOKENS, do_sample=False, num_beams=1, repetition_penalty=1.0)
-        tokens = {key: model.generate(**inputs, **greedy)[0] for key, model in texts.items()}
+        # A model whose config asks for a static cache would be compiled on a GPU, into CUDA graphs.
+        tokens = {key: model.generate(**inputs, **greedy, disable_compile=True)[0] for key, model in texts.items()}
         _round_as_split(dense, ours)
         with tp.explain() as trace:
             mine = ours(**inputs)

@@ -1,8 +1,13 @@
 """Runs a function of the mesh on local ranks that it starts, or on the ranks that torchrun started.
 
 Whatever a rank prints goes to standard error, gloo's banner included. Standard output is left to the caller.
+
+PyTorch's launchers (`torch.multiprocessing.start_processes`, and elastic's on top of it) were tried on torch 2.14. From
+a fork server, their ranks outlive a SIGKILL of the command, since they watch only their own parent, the server. Without
+one, each rank imports torch anew. They also take a rank that exits with 0 for finished, and blame the ranks it left.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -86,6 +91,12 @@ def _finished(function: Callable[[DeviceMesh], Result], mesh: DeviceMesh) -> Res
     return result
 
 
+def _free_graphs() -> None:
+    """NCCL cannot destroy a communicator while a CUDA graph holds one of its collectives, and waits for ever."""
+    torch.compiler.reset()
+    gc.collect()
+
+
 def _raised(rank: int, error: BaseException) -> tuple[str, str]:
     return f"rank {rank} raised {type(error).__name__}: {error}", traceback.format_exc()
 
@@ -105,6 +116,7 @@ def _join(function: Callable[[DeviceMesh], Result], ranks: int, backend: str) ->
         # A handler in Python would not run while the rank waits in a collective.
         with handling(signal.SIG_DFL, signal.SIGINT):
             result = _finished(function, _mesh(rank, int(os.environ["LOCAL_RANK"]), ranks, backend, "env://"))
+            _free_graphs()
             dist.all_reduce(torch.zeros(1))  # nobody leaves while another still needs its connections
             dist.destroy_process_group()
     except Exception as error:  # an ordinary exit could wait for a collective that the others never join
