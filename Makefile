@@ -1,8 +1,9 @@
 PYTHON ?= python3
 PIP_ARGS ?= --quiet
-PYTEST_ARGS ?= -n 2 --dist loadfile
+PYTEST_ARGS ?= -n 2 --dist loadfile --no-loadscope-reorder --durations 25
 
-OLDEST_TESTS ?= $(patsubst %,tests/test_%.py,machine_code kernels compile cuda_stand_ins storage storage_save storage_load)
+OLDEST_FILES = machine_code kernels compile* cuda_stand_ins attention_cuda storage* released models* training*
+OLDEST_TESTS ?= $(wildcard $(OLDEST_FILES:%=tests/test_%.py))
 
 .PHONY: demo test test-oldest coverage lint
 
@@ -12,7 +13,7 @@ demo: .venv/installed
 test: .venv/installed
 	.venv/bin/python -m pytest $(PYTEST_ARGS)
 
-# The other end of the supported versions. To save time, only the tests that lean hardest on torch and Triton.
+# The other end of the supported versions. To save time, only the tests that lean on private or changing names.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest $(PYTEST_ARGS) -m "oldest or not (slow or hub)" $(OLDEST_TESTS)
 

@@ -3,6 +3,7 @@
 Without a GPU the kernels run under Triton's interpreter. A test marked `fallback` uses their PyTorch fallbacks instead.
 """
 
+import gc
 import os
 import tempfile
 from contextlib import suppress
@@ -16,6 +17,9 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
+    # Inductor would probe each instruction set, and keep a pool of compilers, in processes that each import torch.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ["TP_TRITON_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name  # never the user's tables
 torch.set_num_threads(1)
 with suppress(OSError):  # only for speed: gloo's threads would preempt each other, and spin. Children inherit it.
@@ -29,6 +33,20 @@ def pytest_generate_tests(metafunc):
     if "mesh" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("ranks")
         metafunc.parametrize("mesh", marker.args if marker else [2], ids=lambda count: f"{count}ranks")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that the short ones even out the workers' ends."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(request):
+    """A fixture, so that the server and its children inherit pytest's capture of their output."""
+    gc.freeze()  # or each full collection walks all that was imported
+    if any("mesh" in item.fixturenames or item.get_closest_marker("slow") for item in request.session.items):
+        ranks.start_server()
 
 
 def pytest_runtest_setup(item):

@@ -1,11 +1,14 @@
 """Four worker processes that outlive a test. After a failure they are replaced, since some may be in a collective."""
 
 import faulthandler
+import gc
 import importlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -30,6 +33,26 @@ WORLD = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SEEDED = dict(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 _PATIENCE = 240  # seconds
+FORKING = multiprocessing.get_context("forkserver")
+_FAMILIES = ("gpt2", "gpt_neox", "bert", "vit", "llama", "mistral", "qwen2", "qwen3")
+
+
+def start_server():
+    """Imports once what every forked process would: the workers, a command's local ranks, and `commands.forked`."""
+    modules = ["tp_triton", "torch._dynamo", "pytest", "hypothesis"]
+    if DEVICE == "cpu":  # importing these can initialise CUDA, which a forked process then cannot use
+        modules += ["torch._inductor.compile_fx"]
+        if "transformers" in sys.modules:
+            modules += ["peft", *(f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES)]
+    FORKING.set_forkserver_preload(modules)
+    multiprocessing.forkserver.ensure_running()
+
+
+def new_store():
+    """On a free port of the loopback interface. A file store would poll, at 10 ms a wait."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def kernels(fallback):
@@ -45,6 +68,7 @@ def _all_gather(x, size, group):
 
 
 def _serve(rank, port, folder, pipe, examples):
+    gc.freeze()  # or each full collection walks all that was imported
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, os.open(f"{folder}/stack{rank}", os.O_WRONLY | os.O_CREAT), all_threads=False)
     settings.register_profile("rank", max_examples=examples, **SEEDED)
@@ -86,19 +110,11 @@ class Pool:
         self.workers, self.pipes = [], []
 
     def start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["tp_triton", "torch._dynamo", "pytest"])
-        self.folder = tempfile.TemporaryDirectory()
-        listener = socket.create_server(("127.0.0.1", 0))  # a file store would poll, at 10 ms a wait
-        port = listener.getsockname()[1]
-        self.store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        self.folder, self.store = tempfile.TemporaryDirectory(), new_store()
         for rank in range(WORLD):
-            ours, theirs = context.Pipe()
-            self.workers.append(
-                context.Process(target=_serve, args=(rank, port, self.folder.name, theirs, settings().max_examples))
-            )
+            ours, theirs = FORKING.Pipe()
+            arguments = (rank, self.store.port, self.folder.name, theirs, settings().max_examples)
+            self.workers.append(FORKING.Process(target=_serve, args=arguments))
             self.workers[-1].start()
             self.pipes.append(ours)
             theirs.close()

@@ -1,7 +1,7 @@
 """Bad command lines, and `check`."""
 
 import json
-import subprocess
+import re
 import sys
 from unittest import mock
 
@@ -53,11 +53,11 @@ def test_a_bad_command_line_is_refused_with_its_cause(capsys, line, cause):
 
 
 @pytest.mark.slow
-def test_check_as_a_user_runs_it(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    done = subprocess.run([sys.executable, "-m", "tp_triton", "check", "--json"], capture_output=True, timeout=400)
-    assert done.returncode == 0, done.stderr.decode()
-    report = json.loads(done.stdout)
+def test_check_as_a_user_runs_it(capfd):
+    """`test_packaging` runs the command in a fresh process."""
+    assert main(["check", "--json"]) == 0
+    report = json.loads(capfd.readouterr().out)
+    assert ("overlap" in report) == (torch.cuda.device_count() > 1)
     assert (report["passed"], report["backend"], report["dtype"]) == (True, BACKEND, "bfloat16")
     for name, reductions in (("MLP", 1), ("block", 2)):
         found = report["checks"][name]
@@ -116,16 +116,18 @@ def test_check_reports_the_chosen_schedule_even_where_it_loses(mesh):
 
 
 @pytest.mark.fallback
-@pytest.mark.ranks(1, 2)
-@pytest.mark.parametrize(("backend", "shared"), [("cuda:nccl", False), ("cuda:nccl", True), ("gloo", False)])
-def test_overlap_is_timed_only_over_a_real_link(mesh, backend, shared):
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_check_times_the_overlap_only_if_each_rank_has_a_gpu(mesh, gpus):
+    """The ranks are told that their link is NCCL. They check and race real layers, at a small size."""
+    small = Sizes(16, 32, 2, 2, 8, 1, 0, "gelu", False, True, "layer")
     with (
-        mock.patch.multiple(check, _layers=lambda *_: {}, overlap_gain=lambda *_: []),
-        mock.patch("torch.distributed.get_backend", return_value=backend),
-        mock.patch.object(ranks, "shares_gpus", return_value=shared),
+        mock.patch.multiple(check, _TIMED=small, _TIMED_TOKENS=256, time_us=lambda call, **_: (call(), 50.0)[1]),
+        mock.patch.object(check, "dist", mock.Mock(**{"get_backend.return_value": "cpu:gloo,cuda:nccl"})),
+        mock.patch.object(ranks, "torch", mock.Mock(**{"cuda.device_count.return_value": gpus})),
     ):
-        report = check.on_ranks(None, "bfloat16", mesh)
-    assert ("overlap" in report) == (mesh.size() == 2 and backend != "gloo" and not shared)
+        printed = check.render(check.on_ranks(None, "float32", mesh))
+    assert printed.endswith("PASSED") and f"2 rank(s) {'on' if gpus == 2 else 'sharing'}" in printed
+    assert re.findall(r"(mlp|block) +256 +50 +50 +1.00x", printed) == (["mlp", "block"] if gpus == 2 else [])
 
 
 @pytest.mark.parametrize(("gpus", "status"), [(4, 0), (2, 2)])

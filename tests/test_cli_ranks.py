@@ -3,6 +3,7 @@
 Run as a program, this is a command whose ranks wait in a collective for ever.
 """
 
+import gc
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.commands import forked
 from tp_triton.cli import ranks
 from tp_triton.compute.backend import backend_for
 
@@ -133,11 +135,34 @@ def test_torchruns_ranks_are_joined_with_the_kernels_on(start):
     assert json.loads(out) == [0, 3, "triton-cuda" if torch.cuda.is_available() else "triton-interpreter"]
 
 
-def test_under_torchrun_the_rank_and_the_cause_are_named(start):
-    command, folder = start(["env", "TRITON_INTERPRET=1", *TORCHRUN], "raise KeyError('lost')")
-    out, err = command.communicate(timeout=300)
-    assert command.returncode and not out and "rank 1 raised KeyError: 'lost'" in err
-    eventually(lambda: not running(folder), 10)
+def test_under_torchrun_the_rank_and_the_cause_are_named(tmp_path):
+    first, second = forked(partial(ranks.run, partial(on_rank, tmp_path, "raise KeyError('lost')"), 2), 2)
+    assert (first.status, second.status, first.out, second.out) == (1, 1, "", "")
+    assert "rank 1 raised KeyError: 'lost'" in second.err
+
+
+class Graph:
+    """Stands for a CUDA graph that holds a collective. It says whether its group was still there when it went."""
+
+    def __init__(self, name):
+        self.name, self.cycle = name, self
+
+    def __del__(self):
+        print(self.name, "went first" if dist.is_initialized() else "outlived its group", file=sys.stderr)
+
+
+def leave_graphs(mesh):
+    def backend(module, inputs):
+        return lambda *inputs, graph=Graph("the compiler's graph"): module(*inputs)  # noqa: B008
+
+    gc.disable()
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    Graph("a graph in a cycle")
+
+
+def test_under_torchrun_graphs_are_freed_before_their_group():
+    (end,) = forked(partial(ranks.run, leave_graphs, 1), 1)
+    assert end.status == 0 and "the compiler's graph went first" in end.err and "a cycle went first" in end.err, end.err
 
 
 def test_a_count_other_than_torchruns_is_refused(monkeypatch):
@@ -147,25 +172,52 @@ def test_a_count_other_than_torchruns_is_refused(monkeypatch):
         ranks.run(print, 4)
 
 
-@pytest.mark.parametrize(
-    ("gpus", "asked", "backends", "device"),
-    [(4, None, "cpu:gloo,cuda:nccl", 3), (1, None, "gloo", 0), (2, "nccl", "cpu:gloo,cuda:nccl", 1)],
-)
-def test_gpus_get_nccl_unless_they_are_shared(capsys, gpus, asked, backends, device):
-    def as_rank_3(function, count, backend, timeout):
-        return ranks._mesh(3, 3, count, backend, ""), dict(os.environ)
+def link_and_device(mesh):
+    """What every rank ended up with, sent through the link itself."""
+    devices = torch.zeros(mesh.size())
+    devices[mesh.get_rank()] = torch.cuda.current_device()
+    dist.all_reduce(devices, group=mesh.get_group())
+    return [dist.get_backend(mesh.get_group()), mesh.device_type, devices.tolist()]
 
+
+def with_pretended_gpus(gpus, asked):
+    """gloo takes NCCL's name, and notes the hosts that NCCL would see."""
+
+    def nccl(store, rank, size, timeout):
+        print("host", os.environ.get("NCCL_HOSTID"), file=sys.stderr)
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    chosen, init = [], dist.init_process_group
+    dist.Backend.register_backend("pretended_nccl", nccl, devices=["cuda"])
+    cuda = dict(
+        device_count=lambda: gpus, set_device=chosen.append, current_device=chosen.pop, synchronize=lambda: None
+    )
     with (
-        mock.patch.dict(os.environ),
-        mock.patch.multiple(torch.cuda, device_count=lambda: gpus, set_device=mock.DEFAULT) as cuda,
-        mock.patch.multiple(ranks, _start=as_rank_3, dist=mock.DEFAULT, DeviceMesh=mock.DEFAULT) as stand_ins,
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(
+            dist, "init_process_group", lambda b, **rest: init(b.replace("nccl", "pretended_nccl"), **rest)
+        ),
     ):
-        stand_ins["dist"].is_torchelastic_launched.return_value = False
-        _, environment = ranks.run(print, 4, asked)
-    assert stand_ins["dist"].init_process_group.call_args.args == (backends,)
-    cuda["set_device"].assert_called_once_with(device)
-    assert ("NCCL_HOSTID" in environment) == (asked == "nccl")
-    assert (f"4 ranks share {gpus} GPU" in capsys.readouterr().err) == (gpus < 4)
+        print(json.dumps(ranks.run(link_and_device, 3, asked)))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "asked", "nccl", "devices", "hosts"),
+    [(4, None, True, [0, 1, 2], 1), (2, None, False, [0, 1, 0], 0), (1, "nccl", True, [0, 0, 0], 3)],
+)
+def test_ranks_spread_over_the_gpus_and_get_nccl_unless_they_share(gpus, asked, nccl, devices, hosts):
+    ends = forked(partial(with_pretended_gpus, gpus, asked), 3)
+    assert not any(end.status for end in ends), ends
+    link, kind, found = json.loads(ends[0].out)
+    assert ("nccl" in link, kind, found) == (nccl, "cuda", devices)
+    assert len({line for end in ends for line in end.err.splitlines() if line.startswith("host")}) == hosts
+    assert [f"3 ranks share {gpus} GPU" in end.err for end in ends] == [gpus < 3, False, False]
+
+
+@pytest.mark.gpu
+def test_real_gpus_get_nccl_unless_they_are_shared():
+    link, kind, devices = ranks.run(link_and_device, 2)
+    assert ("nccl" in link, kind, devices) == ((several := torch.cuda.device_count() > 1), "cuda", [0, int(several)])
 
 
 if __name__ == "__main__" and (result := ranks.run(partial(on_rank, *sys.argv[1:]), 2)):

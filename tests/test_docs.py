@@ -9,23 +9,26 @@ from torch import nn
 
 import tp_triton as tp
 from examples import gpt
-from tests.commands import ROOT, python, torchrun
+from tests.commands import ROOT, script, torchrun
 from tests.helpers import DEVICE
 from tp_triton.nn import reference
 
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 PROGRAMS = [
-    pytest.param(program, id=f"{page.name}-{number}")
+    pytest.param(page.name, program, id=f"{page.name}-{number}")
     for page, text in PAGES.items()
     for number, program in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_a_program_in_the_manual_runs(program, tmp_path):
-    (script := tmp_path / "program.py").write_text(program, encoding="utf-8")
-    (torchrun if "init_device_mesh" in program else python)(script, cwd=tmp_path)
+@pytest.mark.parametrize(("page", "program"), PROGRAMS)
+def test_a_program_in_the_manual_runs(page, program, tmp_path):
+    (path := tmp_path / "program.py").write_text(program, encoding="utf-8")
+    if page == "README.md":  # a user's first program, so it gets the real launcher
+        torchrun(path, cwd=tmp_path)
+    else:
+        script(path, count=2 if "init_device_mesh" in program else 1, cwd=tmp_path)
 
 
 def test_links_lead_somewhere():
@@ -53,7 +56,7 @@ class DenseGPT(nn.Module):
 
 @pytest.mark.slow
 def test_the_gpt_example_follows_the_dense_loss_curve():
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", torchrun("examples/gpt.py", "--steps", 20))]
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", script("examples/gpt.py", "--steps", 20, count=2))]
     torch.manual_seed(0)
     assert losses == pytest.approx(list(gpt.train(DenseGPT().to(DEVICE), 20, DEVICE)), rel=1e-4)
     assert losses[-1] < 0.7 * losses[0]

@@ -1,8 +1,6 @@
 """Each Hugging Face family, sharded, against its dense self."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -250,9 +248,3 @@ def test_what_is_not_understood_is_refused_with_the_model_unchanged(mesh):
 @fallback
 def test_no_mesh_means_one_device():
     assert_step_as_dense(*pair(None, "gpt2"), batch())
-
-
-@pytest.mark.slow
-def test_importing_the_package_leaves_transformers_alone():
-    code = "import sys, tp_triton; sys.exit(bool({'transformers', 'peft', 'safetensors'} & set(sys.modules)))"
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

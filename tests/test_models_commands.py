@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import tp_triton as tp
-from tests.commands import ROOT, python
+from tests.commands import ROOT
 from tests.tiny_models import VOCAB, batch, build, transformers, wait
 from tp_triton.cli.check_model import check_model
 from tp_triton.cli.main import main
@@ -121,8 +121,9 @@ def test_the_check_passes_on_distilgpt2(mesh):
 
 
 @pytest.mark.slow
-def test_the_command_passes_through_the_kernels(folder):
-    report = json.loads(python("-m", "tp_triton", "check", "--tp", 2, "--model", folder, "--json"))
+def test_the_command_passes_through_the_kernels(folder, capfd):
+    assert main(["check", "--tp", "2", "--model", str(folder), "--json"]) == 0
+    report = json.loads(capfd.readouterr().out)
     (check,) = report["checks"].values()
     assert report["passed"] and report["backend"].startswith("triton")
     assert check["text"] == check["dense_text"]

@@ -14,6 +14,13 @@ MODULES = {
     for path in (base / folder).rglob("*.py")
     if not path.name.startswith("__")
 }
+IMPORT_ALL_AND_RUN = f"""
+import importlib, os, runpy, sys
+for module in {list(MODULES)}:
+    assert importlib.import_module(module).__file__.startswith(os.environ["PYTHONPATH"]), module
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 @pytest.mark.slow
@@ -29,14 +36,15 @@ def test_an_installed_copy_works(source, tmp_path):
     else:
         pytest.skip("not a git checkout")
     site = tmp_path / "site"
-    python("-m", "pip", "install", *offline, "--target", site, package, cwd=tmp_path)
+    python("-m", "pip", "install", *offline, "--no-compile", "--target", site, package, cwd=tmp_path)
     assert not (site / "kernels").exists()  # it would break transformers
     if source == "wheel":
-        program = f"import importlib; print(*(importlib.import_module(m).__file__ for m in {list(MODULES)}), sep='\\n')"
-        files = python("-c", program, cwd=tmp_path, path=site).splitlines()
-        assert len(files) == len(MODULES) and all(file.startswith(str(site)) for file in files)
-    flags, key = (("check", "--tp", 1), "passed") if source == "wheel" else (("estimate", "--hidden", 64), "wire_ms")
-    assert json.loads(python(site / "bin/tp-triton", *flags, "--json", cwd=tmp_path, path=site))[key]
+        flags = "check", "--tp", 1, "--json"
+        report = json.loads(python("-c", IMPORT_ALL_AND_RUN, site / "bin/tp-triton", *flags, cwd=tmp_path, path=site))
+        assert report["passed"] and report["backend"].startswith("triton")
+    else:
+        flags = "estimate", "--hidden", 64, "--json"
+        assert json.loads(python("-m", "tp_triton", *flags, cwd=tmp_path, path=site))["wire_ms"]
 
 
 LAYERS = "kernels private trace sharding schedule comm compute ops nn models tuning cli".split()  # noqa: SIM905

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -57,7 +58,7 @@ def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh) -> dict[str, Any]:
         "backend": backend_for(torch.empty(0, device=device)).name,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         "tp": count,
-        "link": "nccl" if "nccl" in torch.distributed.get_backend(mesh.get_group()) else "gloo",
+        "link": "nccl" if "nccl" in dist.get_backend(mesh.get_group()) else "gloo",
         "shared_gpus": ranks.shares_gpus(count),
         "dtype": dtype,
         "checks": checks,
