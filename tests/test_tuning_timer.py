@@ -1,3 +1,5 @@
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -14,23 +16,86 @@ def test_the_cpu_form_takes_the_median_after_a_warm_up():
     assert call.call_count == 4
 
 
-@pytest.mark.parametrize("graph", [True, False])
-def test_the_cuda_form_on_a_stand_in(graph):
-    """Each timed call lies alone between its events, right after an eviction, and the warm-ups do not count."""
-    log = mock.MagicMock()
-    log.cuda.get_device_properties.return_value.L2_cache_size = 8
-    log.cuda.Event.return_value.elapsed_time.side_effect = [0.001, 0.009, 0.002]
-    with mock.patch.multiple(torch, cuda=log.cuda, ones=log.ones):
-        try:
-            assert timer.time_us(log.work, "cuda", repeats=3, graph=graph) == 2
-        finally:
-            timer._workbench.cache_clear()
-    names = [name.rpartition(".")[2] for name, *_ in log.mock_calls]
-    timed = [name for name in names[names.index("sum") :] if name != "__exit__"]
-    one = ["sum", "record", "replay" if graph else "work", "record"]
-    assert timed == [*one * 6, "synchronize", *["elapsed_time"] * 3]
-    if graph:
-        assert names[: names.index("graph")].count("work") == 3
+class Card:
+    """Stands in for `torch.cuda`, with a clock for the host and one for the card, which runs what is queued in turn."""
+
+    def __init__(self):
+        self.host_us = self.busy_until_us = 0
+        self.cached, self.capturing, self.graphs = False, None, []
+        self.cuda = mock.MagicMock(
+            Event=self.event, CUDAGraph=self.new_graph, graph=self.capture, synchronize=self.wait
+        )
+
+    def queue(self, us):
+        self.busy_until_us = max(self.busy_until_us, self.host_us) + us
+
+    def wait(self):
+        self.host_us = max(self.host_us, self.busy_until_us)
+
+    def evict(self):
+        self.queue(70)
+        self.cached = False
+
+    def kernel(self):
+        self.queue(1 if self.cached else 10)
+        self.cached = True
+
+    def call(self):
+        """40 µs on the host, and then 10 on the card from a cold cache."""
+        self.host_us += 40
+        self.capturing.kernels.append(self.kernel) if self.capturing else self.kernel()
+
+    def event(self, enable_timing):
+        def record():
+            self.queue(0)
+            event.us = self.busy_until_us
+
+        event = SimpleNamespace(record=record, elapsed_time=lambda end: (end.us - event.us) / 1e3)
+        return event
+
+    def new_graph(self):
+        def replay():
+            self.host_us += 5
+            for kernel in kernels:
+                kernel()
+
+        kernels = []
+        self.graphs.append(SimpleNamespace(kernels=kernels, replay=replay, reset=kernels.clear))
+        return self.graphs[-1]
+
+    @contextmanager
+    def capture(self, graph, **options):
+        self.capturing = graph
+        yield
+        self.capturing = None
+
+
+@pytest.fixture
+def card():
+    card = Card()
+    with mock.patch.multiple(torch, cuda=card.cuda, ones=lambda *_, **__: SimpleNamespace(sum=card.evict)):
+        yield card
+    timer._workbench.cache_clear()
+
+
+@pytest.mark.parametrize(("graph", "us"), [(True, 10), (False, 50)])
+def test_host_time_counts_unless_the_call_is_in_a_graph(card, graph, us):
+    assert timer.samples_us(card.call, "cuda", 3, graph) == pytest.approx([us] * 3)
+
+
+@pytest.mark.parametrize("failing", [None, "capture", "replay"])
+def test_no_graph_outlives_a_timing(card, failing):
+    def fail():
+        raise RuntimeError("a CUDA error")
+
+    def call():
+        card.call()
+        if card.capturing and failing:
+            fail() if failing == "capture" else card.capturing.kernels.append(fail)
+
+    with pytest.raises(RuntimeError, match="a CUDA error") if failing else nullcontext():
+        timer.time_us(call, "cuda")
+    assert [graph.kernels for graph in card.graphs] == [[]]
 
 
 @pytest.mark.gpu

@@ -1,7 +1,8 @@
 """The one timer, for the autotuner and the benchmarks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from statistics import median
 from typing import Any
@@ -23,7 +24,8 @@ def samples_us(call: Call, device: torch.device | str, repeats: int = 20, graph:
     """Microseconds for each of `repeats` calls. The number of calls is fixed, so `call` may hold collectives.
 
     On CUDA: device time between events, after a warm-up, each call starting from a cold L2 cache. With `graph`, the
-    call is captured once and replayed, which keeps the host's launch cost out. Without, it runs as a user's would.
+    call is captured once and replayed, which keeps the host's launch cost out, and the graph is freed before this
+    returns or raises. Without, each call starts on an idle card, so its time includes the wait for the host's launches.
     On the CPU: the wall clock, after one warm-up. That is for rehearsals, and says nothing about a GPU.
     """
     device = torch.device(device)
@@ -42,30 +44,34 @@ def _wall_us(call: Call) -> float:
 
 def _cuda_samples_us(call: Call, repeats: int, graph: bool) -> list[float]:
     stream, ballast = _workbench(torch.cuda.current_device())
-    if graph:
-        call = _captured(call, stream).replay
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_WARM_UPS + repeats)]
-    for start, end in events:
-        # Reading evicts L2 and, unlike writing, leaves no dirty lines for the call to pay for. It also keeps the
-        # device busy while the host queues the call.
-        ballast.sum()
-        start.record()
-        call()
-        end.record()
-    torch.cuda.synchronize()
+    with _replaying(call, stream) if graph else nullcontext(call) as timed:
+        for start, end in events:
+            ballast.sum()  # reading evicts L2 and, unlike writing, leaves no dirty lines for the call to pay for
+            if not graph:  # or the host would queue the call while the card is still busy, at no cost
+                torch.cuda.synchronize()
+            start.record()
+            timed()
+            end.record()
+        torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in events[_WARM_UPS:]]
 
 
-def _captured(call: Call, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+@contextmanager
+def _replaying(call: Call, stream: torch.cuda.Stream) -> Iterator[Call]:
+    """A live graph that holds a collective blocks `destroy_process_group`, and a traceback would keep one alive."""
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # kernels compile, and cuBLAS and NCCL set themselves up, outside the capture
-        for _ in range(_WARM_UPS):
-            call()
     captured = torch.cuda.CUDAGraph()
-    # NCCL's watchdog thread queries events meanwhile, which the default mode would take for an error.
-    with torch.cuda.graph(captured, stream=stream, capture_error_mode="thread_local"):
-        call()
-    return captured
+    try:
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UPS):  # kernels compile, and cuBLAS and NCCL set themselves up, outside the capture
+                call()
+            # NCCL's watchdog thread queries events meanwhile, which the default mode would take for an error.
+            with torch.cuda.graph(captured, stream=stream, capture_error_mode="thread_local"):
+                call()
+        yield captured.replay
+    finally:
+        captured.reset()
 
 
 @cache
