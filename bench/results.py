@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import triton
+from tabulate import tabulate
 
 ROOT = Path(__file__).parent.parent
 Row = dict[str, Any]
@@ -18,6 +19,7 @@ Row = dict[str, Any]
 KERNELS = ("kernels/*.py",)
 PIPELINE = (*KERNELS, *(f"tp_triton/{package}/*.py" for package in ("schedule", "comm", "compute", "ops")))
 MODULES = (*PIPELINE, "tp_triton/nn/*.py", "tp_triton/private.py", "tp_triton/sharding.py")
+EVERYTHING = (*KERNELS, "tp_triton/**/*.py", "bench/*.py")
 
 
 def source_hash(patterns: Sequence[str]) -> str:
@@ -85,7 +87,5 @@ def save(path: Path, document: dict[str, Any]) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Markdown, padded so that it also reads in a terminal."""
-    cells = [[str(cell).replace("|", "\\|") for cell in row] for row in (header, *rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+    head, *cells = ([" ".join(str(cell).splitlines()).replace("|", "\\|") for cell in row] for row in (header, *rows))
+    return tabulate(cells, head, tablefmt="github", disable_numparse=True)
