@@ -17,7 +17,7 @@ from bench import layers, peers, race, results
 from bench.results import Row
 from bench.shapes import Shape
 from tp_triton.cli import ranks
-from tp_triton.comm.link import link_named
+from tp_triton.comm.groups import link_named
 from tp_triton.compute import backend
 from tp_triton.tuning.processes import cores
 
@@ -45,14 +45,14 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
 
     def bare(x: Tensor) -> Tensor:
         """The same arithmetic and all-reduce with no library around them."""
-        return link_named(ours.group).run("all_reduce", F.linear(F.gelu(F.linear(x, w.w1, w.b1)), w.w2, w.b2))
+        return link_named(ours.group).run("all_reduce", F.linear(F.gelu(F.linear(x, *w.first)), *w.out))
 
     rows = []
     steps = zip(TARGETS, (partial(layers.inference, x=x), partial(layers.training, x=x, dy=dy)))
     for policy, (case, step) in product(POLICIES, steps):
         _schedule_threads(policy)
         calls = {name: step(module) for name, module in modules.items()}
-        torch.testing.assert_close(calls["ours"]()[:2], calls["dtensor"]()[:2])
+        torch.testing.assert_close(*(list(call().values())[:2] for call in calls.values()))
         floors = {"link": all_reduce} | ({"bare": step(bare)} if case == "inference" else {})
         times = race.in_turns(calls | floors, x.device, rounds, repeats=10)
         rows.append(

@@ -9,77 +9,103 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from bench.results import ROOT, Row
 from tp_triton.tuning import processes
 
-OUT_OF_TIME = "not reached: the phase ran out of time"
+Job = Callable[[], Iterator[Row]]
 
 
 class Ended(NamedTuple):
-    fault: str | None
+    fault: str | None = None
+    timed_out: bool = False
 
 
-def _work(pipe: Connection, jobs: Sequence[Callable[[], Iterator[Row]]]) -> None:
+def _work(pipe: Connection, environment: Mapping[str, str], log: Path | None) -> None:
     processes.become_child()
-    for job in jobs:
-        try:
+    os.environ.update(environment)  # the fork server's may be older
+    if log:
+        with log.open("a") as file:
+            for stream in (1, 2):
+                os.dup2(file.fileno(), stream)
+    try:
+        for job in iter(pipe.recv, None):
             for row in job():
                 pipe.send(row)
-        except Exception as error:  # after a CUDA error or a broken capture, this process cannot be trusted
-            pipe.send(Ended(f"{type(error).__name__}: {error}\n{traceback.format_exc()}"))
-            return
-        pipe.send(Ended(None))
-        gc.collect()  # a job's closures may hold gigabytes in cycles
+            pipe.send(Ended())
+            gc.collect()  # a job's closures may hold gigabytes in cycles
+    except Exception as error:
+        pipe.send(Ended(f"{type(error).__name__}: {error}\n{traceback.format_exc()}"))
 
 
-def run_jobs(
-    jobs: Sequence[Callable[[], Iterator[Row]]], deadline: float, patience: float
-) -> Iterator[tuple[int, Row | Ended]]:
-    """Each job's rows and then its end, by the job's place. The jobs share a worker until one of them fails."""
-    place = 0
-    while place < len(jobs) and time.monotonic() < deadline:
-        context = processes.context()
-        ours, theirs = context.Pipe()
-        worker = context.Process(target=_work, args=(theirs, jobs[place:]))
-        worker.start()
-        theirs.close()
+class Worker:
+    """A process that jobs share until one fails: after a CUDA error or a broken capture it cannot be trusted."""
+
+    def __init__(self, log: Path | None = None) -> None:
+        """`log` gets what the jobs print."""
+        self._log = log
+        self._process: Any = None
+
+    def run(self, job: Job, seconds: float, report: Callable[[Row], None]) -> Ended:
+        """Reports each row as it comes. Starting the process counts towards `seconds`."""
+        deadline = time.monotonic() + seconds
+        if not self._process:
+            context = processes.context()
+            self._pipe, theirs = context.Pipe()
+            process = context.Process(target=_work, args=(theirs, dict(os.environ), self._log))
+            process.start()
+            self._process = process
+            theirs.close()
+        ended = Ended(f"stopped after {seconds:.0f} s", timed_out=True)
         try:
-            fault = None
-            while place < len(jobs) and not fault:
-                seconds = max(0, min(patience, deadline - time.monotonic()))
-                try:
-                    news = ours.recv() if ours.poll(seconds) else Ended(f"stopped after {seconds:.0f} s of silence")
-                except EOFError:
-                    worker.join()
-                    news = Ended(f"the process died with status {worker.exitcode}")
-                yield place, news
-                if isinstance(news, Ended):
-                    place, fault = place + 1, news.fault
+            self._pipe.send(job)
+            while (left := deadline - time.monotonic()) > 0 and self._pipe.poll(left):
+                if isinstance(news := self._pipe.recv(), Ended):
+                    ended = news
+                    break
+                report(news)
+        except (EOFError, ConnectionError):
+            self._process.join()
+            ended = Ended(f"the process died with status {self._process.exitcode}")
         finally:
-            worker.kill()
-            worker.join()
-    for left in range(place, len(jobs)):
-        yield left, Ended(OUT_OF_TIME)
+            if ended.fault:
+                self._kill()
+        return ended
+
+    def close(self) -> None:
+        if self._process:
+            with suppress(ConnectionError):
+                self._pipe.send(None)
+            self._process.join(1)  # one that is killed leaves its semaphores behind, and Python warns of them
+            self._kill()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+        self._process = None
 
 
-def run_command(command: Sequence[Any], environment: Mapping[str, str], seconds: float, log: IO[str]) -> int | str:
-    """Its exit status, or why it has none. Whatever it started ends with it."""
+def run_command(command: Sequence[Any], environment: Mapping[str, str], seconds: float, log: IO[str]) -> Ended:
+    """Returns within `seconds`. Whatever the command started ends with it."""
     try:
         process = subprocess.Popen(
             [str(word) for word in command], cwd=ROOT, env=os.environ | dict(environment),
             stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0,
         )  # fmt: skip
     except OSError as error:
-        return f"cannot be started: {error}"
+        return Ended(f"cannot be started: {error}")
+    grace = min(5, seconds / 10)
     try:
-        return process.wait(seconds)
+        status = process.wait(seconds - grace)
+        return Ended(f"exit status {status}" if status else None)
     except subprocess.TimeoutExpired:
         process.send_signal(signal.SIGINT)  # pytest then prints the failures so far
         with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
-        return f"stopped after {seconds:.0f} s"
+            process.wait(grace)
+        return Ended(f"stopped after {seconds:.0f} s", timed_out=True)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -12,7 +12,6 @@ from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.models.sizes import Sizes
-from tp_triton.schedule import profiles
 from tp_triton.tuning.shard import Shard
 
 
@@ -27,7 +26,7 @@ def run(
     heads, bias = cdiv(shape.hidden // shape.ranks, 128), bias or not shape.gated
     sizes = Sizes(shape.hidden, shape.stripe, heads, heads, 128, 1, 0, shape.activation, shape.gated, bias, shape.norm)
     shard = Shard(sizes, 1, dtype)
-    shard.call(layer, shard.inputs(layer, tokens, "meta"), "", profiles.preset("nvlink", shape.ranks), train)()
+    shard.call(layer, shard.inputs(layer, tokens, "meta"), "", train)()
 
 
 def _run_tf32() -> None:

@@ -1,10 +1,13 @@
 """A stand-in for NVLink on one GPU. It holds NCCL's SMs, moves the message's bytes, and lasts as long as a curve says.
 
-The other ranks are imaginary and contribute zeros, so an all-reduce leaves its message as it was.
+This process is the first rank, and the others are imaginary. They add zeros to a sum, so an all-reduce leaves its
+message as it was and a reduce-scatter keeps the first slice. To an all-gather they give copies of this rank's slice,
+since a GEMM runs faster on zeros than on real data.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -15,48 +18,95 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.language.extra.cuda import globaltimer
 
-from tp_triton.comm.link import Kind, Link
-from tp_triton.kernels.device import launching_on
+from tp_triton.comm.link import SilentLink
+from tp_triton.comm.nccl import DEFAULT_SMS
+from tp_triton.kernels.config import cdiv
+from tp_triton.kernels.device import card_of, launching_on
 from tp_triton.kernels.interpreter import INTERPRETED
+from tp_triton.schedule import profiles, tables
 from tp_triton.schedule.profiles import Profile
+from tp_triton.schedule.work import Kind
 
 WARPS = 32
+PIECE_WORDS = tl.constexpr(5120 if INTERPRETED else 81920)  # of 16 bits, that a block holds at a time
 _HAS_CLOCK = tl.constexpr(not INTERPRETED)
+# By default, NCCL's blocks come in clusters from sm_90 on. An all-reduce in the switch (NVLS) takes fewer than a ring.
+_CLUSTER, _NVLS_SMS = 4, 16
 
 
-@triton.jit(do_not_specialize=["duration_ns"])
-def carry(source: tl.tensor, out: tl.tensor, size: tl.tensor, duration_ns: tl.tensor) -> None:
-    """Copies at an even pace. A piece waits in registers and fills the SM's, so no GEMM block fits beside it."""
-    FIRST: tl.constexpr = 65536
-    PIECE: tl.constexpr = FIRST + 16384
-    stride = tl.num_programs(0) * PIECE
-    steps = tl.cdiv(size, stride)
+@triton.jit(do_not_specialize=["slices", "duration_ns"])
+def carry(
+    source: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    slices: tl.tensor,
+    duration_ns: tl.tensor,
+    GATHER: tl.constexpr,
+    CLUSTER: tl.constexpr,
+) -> None:
+    """Moves `slices` slices of `size` words at an even pace: one to all if `GATHER`, and else all in and the first out.
+
+    A piece waits in registers and fills the SM's, so no GEMM block fits beside it. A program is a whole cluster.
+    """
+    PIECE: tl.constexpr = PIECE_WORDS * CLUSTER
+    FIRST: tl.constexpr = PIECE // 5 * 4  # a range's length is a power of two, so a piece is two ranges
+    pieces = tl.cdiv(size, PIECE)  # of a slice
+    steps = tl.cdiv(pieces * slices, tl.num_programs(0))
     if _HAS_CLOCK:
-        due = globaltimer()
+        due, pace = globaltimer(), duration_ns // steps
     for step in range(steps):
-        start = step * stride + tl.program_id(0) * PIECE
-        first, second = start + tl.arange(0, FIRST), start + tl.arange(FIRST, PIECE)
-        held, also_held = tl.load(source + first, first < size), tl.load(source + second, second < size)
+        piece = step * tl.num_programs(0) + tl.program_id(0)
+        part, start = piece // pieces, piece % pieces * PIECE
+        read = tl.where(part < slices, size - start, 0)
+        written = read if GATHER else tl.where(part == 0, read, 0)
+        here, there = (start, part * size + start) if GATHER else (part * size + start, start)
+        first, second = tl.arange(0, FIRST), tl.arange(FIRST, PIECE)
+        held, also_held = tl.load(source + here + first, first < read), tl.load(source + here + second, second < read)
         if _HAS_CLOCK:
-            due += duration_ns // steps
+            due += pace
             now = globaltimer()
             while now < due:
                 now = globaltimer()
-        tl.store(out + first, held, first < size)
-        tl.store(out + second, also_held, second < size)
+        tl.store(out + there + first, held, first < written)
+        tl.store(out + there + second, also_held, second < written)
 
 
-class EmulatedLink(Link):
-    def __init__(self, group: dist.ProcessGroup | None, profile: Profile) -> None:
-        super().__init__(group)
-        self.profile = profile
+class EmulatedLink(SilentLink):
+    """A capped transfer holds `profile.link_sms` SMs wherever they are free, and any other runs as NCCL's would."""
 
-    def send(self, kind: Kind, out: Tensor, source: Tensor) -> None:
-        if kind != "all_reduce" or out.itemsize != 2 or out.numel() > 2**30:
-            raise ValueError(f"the emulated link all-reduces up to 2 GiB of 16-bit numbers: no {kind} of {out.dtype}")
-        duration_ns = round(1e3 * self.profile.link_us(kind, out.nbytes))
+    def __init__(self, ranks: int, profile: Profile, can_cap: bool = True, ring: bool = False) -> None:
+        super().__init__(0, ranks, profile)
+        self.can_cap, self.ring = can_cap, ring
+
+    def uncapped(self, ring: bool = False) -> "EmulatedLink":
+        """The link of a group whose capped communicator could not be made. Its GEMMs leave room for a ring."""
+        sms = max(self.profile.link_sms, min(DEFAULT_SMS, self.profile.sms // 4))
+        return EmulatedLink(self.ranks, replace(self.profile, link_sms=sms), can_cap=False, ring=ring)
+
+    def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> None:
+        nbytes, gather = max(out.nbytes, source.nbytes), kind == "all_gather"
+        if nbytes > 2**31:
+            raise ValueError(f"the emulated link carries up to 2 GiB, not {nbytes:,} bytes")
+        if capped and self.can_cap:
+            blocks, cluster = self.profile.link_sms, 1
+        else:
+            blocks = _NVLS_SMS if kind == "all_reduce" and not self.ring else DEFAULT_SMS
+            cluster = _CLUSTER if card_of(out.device).capability >= 90 and not INTERPRETED else 1
+        slices = self.ranks if gather or kind == "reduce_scatter" else 1
+        size, duration_ns = nbytes // 2 // slices, round(1e3 * self.profile.link_us(kind, nbytes))
+        if INTERPRETED:  # it has no SMs to hold, and an idle block costs it as much as a busy one
+            blocks = min(blocks, slices * cdiv(size, PIECE_WORDS.value))
+        source, out = (tensor.view(-1).view(torch.int16) for tensor in (source, out))
         with launching_on(out.device):
-            carry[(self.profile.link_sms,)](source, out, out.numel(), duration_ns, num_warps=WARPS)
+            launch = carry[(blocks // cluster,)]
+            launch(source, out, size, slices, duration_ns, gather, cluster, num_warps=WARPS, num_ctas=cluster)
+
+
+def nvlink_profile(device: torch.device, ranks: int) -> Profile:
+    """This card on the published NVLink curve, whatever link it has."""
+    nvlink, known = profiles.preset("nvlink", ranks), tables.known_profile(card_of(device), ranks)
+    sms = max(1, min(nvlink.link_sms, known.sms // 4))
+    return replace(nvlink, sms=known.sms, link_sms=sms, tflops=known.tflops, memory_gbps=known.memory_gbps)
 
 
 @contextmanager

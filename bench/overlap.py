@@ -19,20 +19,23 @@ from torch.distributed.device_mesh import DeviceMesh
 import tp_triton as tp
 from bench import layers, peers, results, summary
 from bench.overlap_row import Overlap
-from bench.race import DTYPE, Contender, Rig, check
+from bench.race import DTYPE, Contender, Rig
 from bench.results import Row
-from bench.shapes import FULL, Shape
+from bench.shapes import FULL, LayerCall
 from tp_triton.cli import ranks
-from tp_triton.comm.link import link_named
+from tp_triton.comm.groups import link_named
 
 
 def _entered(overlap: Overlap, name: str, build: Callable[[], Any], sliced: bool) -> Contender | str:
     """The checked contender, or why it does not run. A `sliced` one takes and gives this rank's slice of the tokens."""
     mesh = overlap.ours.mesh
     try:
-        contender = layers.inference(build(), tp.split_sequence(overlap.x, mesh) if sliced else overlap.x)
-        (y,) = contender()
-        check(name, [tp.gather_sequence(y, mesh) if sliced else y], overlap.plain, overlap.exact)
+        if sliced and not overlap.call.sequence_parallel:
+            contender: Contender = layers.inference(build(), tp.split_sequence(overlap.x, mesh))
+            overlap.check(name, {"output": tp.gather_sequence(contender()["output"], mesh)})
+        else:
+            contender = overlap.step(build())
+            overlap.check(name, contender())
         fault = None
     except Exception as error:
         fault = f"{type(error).__name__}: {error}".splitlines()[0][:200]
@@ -47,19 +50,21 @@ def _sequence_parallel(ours: Any) -> Any:
     return sliced
 
 
-def measure(layer: str, shape: Shape, tokens: int, mesh: DeviceMesh, rig: Rig) -> Row:
-    heads = rig.sizes.heads
-    ours = layers.our_layer(layer, shape, heads, mesh, device=rig.device, dtype=DTYPE)
-    link = link_named(ours.group)
-    overlap = Overlap(layer, shape, tokens, ours, link, rig, exact_link=link)
-    entrants: list[tuple[dict[str, Contender], str, Callable[[], Any], bool]] = [
-        (overlap.contenders, "dtensor", partial(peers.dtensor, layer, shape, heads, ours), False),
-        (overlap.contenders, "megatron", partial(peers.megatron, layer, shape, heads, ours), False),
-    ]
-    if tokens % mesh.size() == 0:
-        entrants.append((overlap.variants, "sequence parallel", partial(_sequence_parallel, ours), True))
+def measure(call: LayerCall, mesh: DeviceMesh, rig: Rig) -> Row:
+    call = call._replace(shape=call.shape._replace(ranks=mesh.size()))
+    layer, shape, heads = call.layer, call.shape, rig.sizes.heads
+    options = {"sequence_parallel": call.sequence_parallel, "device": rig.device, "dtype": DTYPE}
+    ours = layers.our_layer(layer, shape, heads, mesh, **options)
+    overlap = Overlap(call, ours, link_named(ours.group), rig)
+    entrants: list[tuple[dict[str, Contender], str, Callable[[], Any], bool]] = []
+    if not call.sequence_parallel:
+        entrants.append((overlap.contenders, "dtensor", partial(peers.dtensor, layer, shape, heads, ours), False))
+        entrants.append((overlap.contenders, "megatron", partial(peers.megatron, layer, shape, heads, ours), False))
+    if call.tokens % mesh.size() == 0 and not call.train:
+        if not call.sequence_parallel:
+            entrants.append((overlap.variants, "sequence parallel", partial(_sequence_parallel, ours), True))
         if layer == "mlp":
-            entrants.append((overlap.contenders, "async-tp", partial(peers.async_tp, ours), True))
+            entrants.append((overlap.contenders, "async-tp", partial(peers.async_tp, shape, ours), True))
     absent = {}
     for field, name, build, sliced in entrants:
         entry = _entered(overlap, name, build, sliced)
@@ -74,13 +79,13 @@ def run(out: Path, rehearsal: bool, mesh: DeviceMesh) -> tuple[Path, dict[str, A
     rig = Rig(torch.empty(0, device=mesh.device_type).device, rehearsal)
     document = results.new(f"{mesh.size()} x {rig.name}", results.PIPELINE, rehearsal)
     path = out / results.file_name(document)
-    for layer, shape, tokens in rig.sizes.overlaps():
-        row = {"suite": "overlap", "case": f"{shape.name} {layer}", "tokens": tokens}
-        document["rows"].append(row | measure(layer, shape._replace(ranks=mesh.size()), tokens, mesh, rig))
+    for call in rig.sizes.layer_calls():
+        row = {"suite": "overlap", "case": call.name, "tokens": call.tokens}
+        document["rows"].append(row | measure(call, mesh, rig))
         gc.collect()  # the case's closures hold its tensors in cycles
         if mesh.get_local_rank() == 0:
             results.save(path, document)
-            print(f"measured {row['case']} at {tokens} tokens", file=sys.stderr)
+            print(f"measured {call.name} at {call.tokens} tokens", file=sys.stderr)
     return path, document
 
 

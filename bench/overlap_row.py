@@ -1,80 +1,100 @@
-"""One row of an overlap suite: a layer's forward pass over a link, real or emulated, beside its two floors."""
+"""One row of an overlap suite: a layer over a link, real or emulated, beside its baselines and its two floors."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 import tp_triton as tp
-from bench import layers
-from bench.race import DTYPE, Contender, Rig, check, timings
+from bench import layers, plain
+from bench.race import DTYPE, Contender, Results, Rig, check, timings
 from bench.results import Row
-from bench.shapes import Shape
-from tp_triton.comm import link as collectives
-from tp_triton.comm.link import Kind, Link
+from bench.shapes import LayerCall
+from tp_triton.comm.groups import substitute
+from tp_triton.comm.link import Link, SilentLink
 
-
-class Silence(Link):
-    def send(self, kind: Kind, out: Tensor, source: Tensor) -> None:
-        return None
+PLAIN = "cublas+link"
 
 
 class Overlap:
-    def __init__(
-        self, layer: str, shape: Shape, tokens: int, ours: Any, link: Link, rig: Rig, exact_link: Link | None
-    ) -> None:
-        """`exact_link` sums the float64 reference, and is None where the other ranks are imaginary."""
-        self.ours, self.link, self.rig, self.real = ours, link, rig, exact_link is not None
-        self.messages = 2 if layer == "block" else 1
-        self.x = rig.randn(1, tokens, shape.hidden)
-        self._zeros = torch.zeros_like(self.x)  # or it would grow with every sum
+    def __init__(self, call: LayerCall, ours: Any, link: Link, rig: Rig) -> None:
+        self.call, self.ours, self.link, self.rig = call, ours, link, rig
+        self.x, self.dy = rig.randn(2, 1, call.tokens, call.shape.hidden)
+        if call.sequence_parallel:
+            self.x, self.dy = (t.chunk(link.ranks, 1)[link.rank].clone() for t in (self.x, self.dy))
 
-        def serial(dtype: torch.dtype, link: Link) -> Contender:
-            shard = layers.plain_layer(layer, shape, rig.sizes.heads, layers.shard_state(ours, dtype))
-            return layers.inference(layers.reducing(shard, partial(link.run, "all_reduce")), self.x.to(dtype))
+        def by_hand(dtype: torch.dtype) -> Contender:
+            shard = layers.plain_shard(call.layer, call.shape, rig.sizes.heads, ours, dtype)
+            return self.step(plain.over(link, shard, call.sequence_parallel), dtype)
 
-        self.contenders = {"ours": self.over(link), "cublas+link": serial(DTYPE, link)}
-        self.plain = self.contenders["cublas+link"]()
-        self.exact = serial(torch.float64, exact_link or Silence(link.group))()
-        # Fixed chunk counts show what the schedule's choice was worth.
-        self.variants = {f"chunks={n}": self.over(link, n) for n in ((2,) if rig.rehearsal else (1, 2, 4))}
-        for name, contender in (self.contenders | self.variants).items():
-            check(name, contender(), self.plain, self.exact)
+        self.contenders = {"ours": self.over(link), PLAIN: by_hand(DTYPE)}
+        self.plain, self.exact = self.contenders[PLAIN](), by_hand(torch.float64)()
+        self.serial = self.over(link, 1, serial=True)
+        self.check("ours", self.contenders["ours"]())
+        with tp.explain() as trace:
+            self.check("ours with nothing overlapped", self.serial())
+        self.messages: list[Any] = trace.collectives
+        # Zeros, or they would grow with every sum.
+        self._whole = self.x.new_zeros(max(message.nbytes for message in self.messages) // DTYPE.itemsize)
+        self._slice = torch.zeros_like(self._whole[: len(self._whole) // link.ranks])
+        self.variants: dict[str, Contender] = {}
+        for chunks in (2,) if rig.rehearsal else (1, 2, 4):  # they show what the schedule's choice was worth
+            self.add_variant(f"chunks={chunks}", link, chunks)
 
-    def over(self, link: Link, chunks: int | None = None) -> Contender:
-        forward = layers.inference(self.ours, self.x)
+    def step(self, layer: Any, dtype: torch.dtype = DTYPE) -> Contender:
+        return layers.step(layer, self.x.to(dtype), self.dy.to(dtype), self.call.train)
 
-        def call() -> list[Tensor]:
+    def check(self, name: str, results: Results) -> None:
+        check(name, results, self.plain, self.exact)
+
+    def add_variant(self, name: str, link: Link, chunks: int | None = None) -> None:
+        self.variants[name] = self.over(link, chunks)
+        self.check(name, self.variants[name]())
+
+    def over(self, link: Link, chunks: int | None = None, serial: bool = False) -> Contender:
+        step = self.step(self.ours)
+
+        def call() -> Results:
             if self.ours.chunks != chunks:  # setting it walks the modules, which a user would not do on every call
                 self.ours.chunks = chunks
-            with collectives.substitute(self.ours.group, link):
-                return forward()
+            link.serial = serial
+            try:
+                with substitute(self.ours.group, link):
+                    return step()
+            finally:
+                link.serial = False
 
         return call
 
     def link_alone(self) -> None:
-        for _ in range(self.messages):
-            self.link.run("all_reduce", self._zeros)
+        """The layer's messages, each in one piece."""
+        for message in self.messages:
+            whole = self._whole[: message.nbytes // DTYPE.itemsize]
+            part = self._slice[: len(whole) // self.link.ranks]
+            ends = {"all_gather": (whole, part), "reduce_scatter": (part, whole)}.get(message.kind, (whole, whole))
+            self.link.run(message.kind, *ends)
 
     def measure(self) -> Row:
         with tp.explain() as trace:
             self.contenders["ours"]()
-        floors: dict[str, Callable[[], object]] = {
-            "compute": self.over(Silence(self.link.group), 1),
+        baselines: dict[str, Callable[[], object]] = {
+            "serial": self.serial,
+            "compute": self.over(SilentLink(self.link.rank, self.link.ranks, self.link.profile), 1, serial=True),
             "link": self.link_alone,
         }
-        times = self._worst(self.rig.time({**self.contenders, **self.variants, **floors}, graph=False))
+        times = self._worst(self.rig.time({**self.contenders, **self.variants, **baselines}, graph=False))
         row = timings({name: times[name] for name in self.contenders}) | {
+            "serial_us": times["serial"],
+            "fusion_gain": round(times[PLAIN] / times["serial"], 3),
+            "overlap_gain": round(times["serial"] / times["ours"], 3),
             "compute_us": times["compute"],
             "link_us": times["link"],
             "hidden_share": round(1 - (times["ours"] - times["compute"]) / times["link"], 3),
             "variants_us": {name: times[name] for name in self.variants},
-            "chunks": trace.schedules[-1].sizes,
-            "schedule": trace.schedules[-1].reason,
         }
+        forward = next(choice for choice in trace.schedules if choice.layer == self.call.layer)
+        row |= {"chunks": forward.sizes, "schedule": forward.reason, "schedules": list(map(str, trace.schedules))}
         if self.x.is_cuda:
             row["peak_bytes"] = self._worst({name: _peak_bytes(call) for name, call in self.contenders.items()})
         return row
@@ -82,7 +102,7 @@ class Overlap:
     def _worst(self, figures: Mapping[str, float]) -> dict[str, float]:
         """A layer is as slow as its slowest rank."""
         values = torch.tensor(list(figures.values()), dtype=torch.float64)
-        if self.real:
+        if self.link.group is not None:
             dist.all_reduce(values, dist.ReduceOp.MAX, self.link.group)
         return dict(zip(figures, values.tolist()))
 

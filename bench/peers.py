@@ -1,4 +1,7 @@
-"""Other libraries' tensor parallelism, on our layer's weights. One that cannot run here raises."""
+"""Other libraries' tensor parallelism, on our layer's weights. One that cannot run here raises.
+
+Each has Q, K and V in one GEMM, and gate and up in one.
+"""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -10,40 +13,33 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tp_triton as tp
-from bench.layers import ROW_LAYERS, plain_layer
+from bench import layers, plain
+from bench.plain import ROW_LAYERS
 from bench.shapes import Shape
-from tp_triton.compute.fallback import activate
-from tp_triton.sharding import local
-
-
-def _linears(module: nn.Module) -> dict[str, nn.Linear]:
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
 
 
 def dtensor(layer: str, shape: Shape, heads: int, ours: Any) -> nn.Module:
     state = {name: tensor.to(ours.mesh.device_type) for name, tensor in tp.full_state_dict(ours).items()}
-    dense = plain_layer(layer, shape._replace(ranks=1), heads, state)
+    dense = plain.layer(layer, shape._replace(ranks=1), heads, plain.fused(state, ours.ranks))
     plan: dict[str, Any] = {
-        name: RowwiseParallel() if name.endswith(ROW_LAYERS) else ColwiseParallel() for name in _linears(dense)
+        name: RowwiseParallel() if name.endswith(ROW_LAYERS) else ColwiseParallel() for name in plain.linears(dense)
     }
     return parallelize_module(dense, ours.mesh, plan)
 
 
-def async_tp(ours: Any) -> Callable[[Tensor], Tensor]:
+def async_tp(shape: Shape, ours: Any) -> Callable[[Tensor], Tensor]:
     """An MLP by the two ops that PyTorch's async TP compiles it to. It takes and returns a slice of the tokens."""
     import_module("torch.distributed._symmetric_memory")  # defines the ops
-    *columns, row = [(local(layer.weight), local(layer.bias)) for layer in ours.children()]
+    mlp, group = plain.layer("mlp", shape, 1, layers.shard_state(ours)), ours.mesh.get_group().group_name
 
-    def biased(product: Tensor, bias: Tensor | None) -> Tensor:
-        return product if bias is None else product + bias
+    def biased(product: Tensor, linear: nn.Linear) -> Tensor:
+        return product if linear.bias is None else product + linear.bias
 
     def call(x: Tensor) -> Tensor:
         ops = torch.ops.symm_mem
-        _, products = ops.fused_all_gather_matmul(x[0], [weight.T for weight, _ in columns], 0, ours.group)
-        pre, *up = (biased(product, bias) for product, (_, bias) in zip(products, columns))
-        hidden = activate(pre, ours.activation)
-        hidden = hidden * up[0] if up else hidden
-        return biased(ops.fused_matmul_reduce_scatter(hidden, row[0].T, "sum", 0, ours.group), row[1])[None]
+        _, (product,) = ops.fused_all_gather_matmul(x[0], [mlp.fc1.weight.T], 0, group)
+        hidden = mlp.activated(biased(product, mlp.fc1))
+        return biased(ops.fused_matmul_reduce_scatter(hidden, mlp.fc2.weight.T, "sum", 0, group), mlp.fc2)[None]
 
     return call
 
@@ -53,9 +49,8 @@ def megatron(layer: str, shape: Shape, heads: int, ours: Any) -> nn.Module:
     from megatron.core import ModelParallelConfig, tensor_parallel
 
     mesh: DeviceMesh = ours.mesh
-    state = {name: local(parameter).detach() for name, parameter in ours.named_parameters()}
-    module = plain_layer(layer, shape, heads, state)
-    for name, linear in _linears(module).items():
+    module = plain.layer(layer, shape, heads, layers.shard_state(ours))
+    for name, linear in plain.linears(module).items():
         config = ModelParallelConfig(
             tensor_model_parallel_size=mesh.size(),
             params_dtype=linear.weight.dtype,

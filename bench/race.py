@@ -2,20 +2,25 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from statistics import median
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from bench.plain import fused
 from bench.results import Row
 from bench.shapes import FULL, TINY, Sizes
+from tp_triton.compute import backend
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.nn import reference
+from tp_triton.sharding import local
 from tp_triton.tuning.timer import samples_us
 
-Contender = Callable[[], Sequence[Tensor]]
+Results = Mapping[str, Tensor]
+Contender = Callable[[], Results]
 DTYPE = torch.bfloat16
 
 
@@ -23,12 +28,14 @@ class WrongResult(Exception):
     pass
 
 
-def check(name: str, results: Sequence[Tensor], plain: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
+@torch.no_grad()
+def check(name: str, results: Results, plain: Results, exact: Results) -> None:
     """The accuracy rule. It trusts `plain`, so that is held to a few roundings itself."""
-    for place, tensors in enumerate(zip(results, plain, exact, strict=True)):
-        verdict = reference.judge(*tensors)
+    theirs = fused({what: local(tensor) for what, tensor in results.items()})
+    for what in exact:
+        verdict = reference.judge(theirs[what], plain[what].flatten(), exact[what].flatten())
         if not (verdict.passed and verdict.pytorch < 4 * torch.finfo(DTYPE).eps):
-            raise WrongResult(f"result {place} of {name} is off: {verdict}")
+            raise WrongResult(f"the {what} of {name} is off: {verdict}")
 
 
 def in_turns(
@@ -61,7 +68,11 @@ class Rig(NamedTuple):
         return torch.randn(shape, generator=generator, device=self.device, dtype=DTYPE)
 
     def time(self, contenders: Mapping[str, Callable[[], object]], graph: bool) -> dict[str, float]:
-        return in_turns(contenders, self.device, *((1, 1) if self.rehearsal else (3, 10)), graph)
+        if not self.rehearsal:
+            return in_turns(contenders, self.device, 3, 10, graph)
+        # The checks have been through the kernels, and timing the interpreter would take three times as long again.
+        with mock.patch.object(backend, "ON_CPU", backend.FALLBACK):
+            return in_turns(contenders, self.device, 1, 1, graph)
 
 
 def parse_with_rig(parser: ArgumentParser) -> tuple[Namespace, Rig]:

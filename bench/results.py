@@ -49,6 +49,11 @@ def put(rows: list[Row], row: Row) -> None:
     rows[place : place + 1] = [row]
 
 
+def failed(outcome: Row) -> bool:
+    """Of a step of the GPU pass. Running out of time is no failure, short of the step's own limit."""
+    return "fault" in outcome and not outcome.get("cut_off")
+
+
 def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """A later run over an earlier one. Earlier rows keep their source hash, and go if the libraries have changed."""
     if old["versions"] != new["versions"]:

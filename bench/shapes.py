@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tp_triton.schedule.cost import Work
+from tp_triton.schedule.work import Work
 
 
 class Shape(NamedTuple):
@@ -30,18 +30,43 @@ HEADLINE = Shape("headline", 8192, 32768, 8, "gelu")
 LLAMA_70B = Shape("Llama 3 70B", 8192, 28672, 8, "silu", gated=True)
 
 
+class LayerCall(NamedTuple):
+    """What a row of an overlap suite times."""
+
+    layer: str  # "mlp" or "block"
+    shape: Shape
+    tokens: int
+    train: bool = False
+    sequence_parallel: bool = False
+
+    @property
+    def name(self) -> str:
+        how = ", sequence parallel" * self.sequence_parallel + ", forward + backward" * self.train
+        return f"{self.shape.name} {self.layer}{how}"
+
+
 class Sizes(NamedTuple):
-    shapes: tuple[Shape, ...]  # the first is also measured as a whole block
+    shapes: tuple[Shape, ...]  # the first is also measured as a whole block, and with sequence parallelism
     heads: int  # of that block
-    tokens: tuple[int, ...]
+    tokens: tuple[int, ...]  # also those at which overlap is measured in training
     decode_tokens: tuple[int, ...]
     overlap_tokens: tuple[int, ...]  # down to counts where overlap can lose
+
+    def token_counts(self) -> list[int]:
+        return list(dict.fromkeys((*self.tokens, *self.overlap_tokens, *self.decode_tokens)))
 
     def overlaps(self) -> list[tuple[str, Shape, int]]:
         """(layer, shape, tokens), for the shapes that are split as widely as the first."""
         first = self.shapes[0]
         layers = [("block", first), *(("mlp", shape) for shape in self.shapes if shape.ranks == first.ranks)]
         return [(layer, shape, tokens) for tokens in self.overlap_tokens for layer, shape in layers]
+
+    def layer_calls(self) -> list[LayerCall]:
+        forward = [LayerCall(*fields) for fields in self.overlaps()]
+        whole = forward + [call._replace(train=True) for call in forward if call.tokens in self.tokens]
+        even = [count for count in self.tokens if count % self.shapes[0].ranks == 0]
+        sliced = [call for call in whole if call.shape == self.shapes[0] and call.tokens in even]
+        return whole + [call._replace(sequence_parallel=True) for call in sliced]
 
 
 FULL = Sizes(
@@ -62,7 +87,7 @@ FULL = Sizes(
 TINY = Sizes(
     (Shape("tiny", 32, 128, 8, "gelu_tanh"), Shape("tiny gated", 32, 128, 8, "silu", gated=True)),
     heads=8,
-    tokens=(70,),
+    tokens=(72,),
     decode_tokens=(1,),
-    overlap_tokens=(70,),
+    overlap_tokens=(72,),
 )

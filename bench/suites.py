@@ -1,8 +1,6 @@
 """The suites that one GPU can run. A case yields its row as soon as it has one, and again when it has added to it."""
 
 from collections.abc import Callable, Iterator
-from copy import deepcopy
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,26 +10,32 @@ from torch import Tensor
 
 import tp_triton as tp
 from bench import layers
-from bench.link import EmulatedLink, imaginary_mesh
+from bench.link import EmulatedLink, imaginary_mesh, nvlink_profile
+from bench.overlap_row import PLAIN as PLAIN_PEER
 from bench.overlap_row import Overlap
 from bench.race import DTYPE, Contender, Rig, WrongResult, check, timings
 from bench.results import Row
-from bench.shapes import Shape, Sizes
+from bench.shapes import LayerCall, Shape, Sizes
 from tp_triton.compute.matmul import PLAIN
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.launch import describe, launch_gemm
 from tp_triton.kernels.tilings import defaults
-from tp_triton.nn.base import ParallelModule
-from tp_triton.schedule import profiles, tables
+from tp_triton.schedule import tables
+
+_UNCAPPED = {"NCCL's defaults": False, "NCCL's ring": True}  # whether all-reduces go round a ring too
 
 
 class Case(NamedTuple):
+    suite: str
     name: str
     tokens: int
     run: Callable[[Rig], Iterator[Row]]
 
     def __str__(self) -> str:
         return f"{self.name} at {self.tokens} tokens"
+
+    def __call__(self, rig: Rig) -> Iterator[Row]:
+        return ({"suite": self.suite, "case": self.name, "tokens": self.tokens} | row for row in self.run(rig))
 
 
 def gemm(m: int, n: int, k: int, layout: str, rig: Rig) -> Iterator[Row]:
@@ -48,7 +52,7 @@ def gemm(m: int, n: int, k: int, layout: str, rig: Rig) -> Iterator[Row]:
     }
     for call in contenders.values():
         call()
-    check("ours", [out], [theirs], [a.double() @ b.double()])
+    check("ours", *({"output": product} for product in (out, theirs, a.double() @ b.double())))
     row = timings(rig.time(contenders, graph=True))
     yield row | {"config": str(config), "tuned": bool(tuned), "tflops": round(2e-6 * m * n * k / row["ours_us"], 1)}
 
@@ -58,35 +62,39 @@ def _cublaslt(mlp: Any, x: Tensor) -> Tensor:
     return F.linear(hidden, mlp.fc2.weight, mlp.fc2.bias)
 
 
-def _shard(
-    shape: Shape, tokens: int, train: bool, rig: Rig, plain_name: str, compiled: bool
-) -> tuple[dict[str, Contender], Row]:
-    """The checked contenders for one rank's shard of an MLP, and what ours chose."""
-    ours = layers.our_layer("mlp", shape, device=rig.device, dtype=DTYPE)
-    plain = layers.plain_layer("mlp", shape, 1, layers.shard_state(ours, DTYPE))
-    x, dy = rig.randn(2, tokens, shape.hidden)
+class _Shard:
+    """The checked contenders for one rank's shard of an MLP."""
 
-    def step(layer: Any, dtype: torch.dtype = DTYPE) -> Contender:
-        return layers.training(layer, x.to(dtype), dy.to(dtype)) if train else layers.inference(layer, x.to(dtype))
+    def __init__(self, shape: Shape, tokens: int, train: bool, rig: Rig, plain_name: str) -> None:
+        ours = layers.our_layer("mlp", shape, device=rig.device, dtype=DTYPE)
+        self.plain = partial(layers.plain_shard, "mlp", shape, 1, ours)
+        x, dy = rig.randn(2, tokens, shape.hidden)
+        self.step = partial(layers.step, x=x, dy=dy, train=train)
+        self.exact = layers.step(self.plain(torch.float64), x.double(), dy.double(), train)()
+        self.contenders: dict[str, Contender] = {plain_name: self.step(self.plain(DTYPE))}
+        self.expected = self.contenders[plain_name]()
+        with tp.explain() as trace:
+            self.enter("ours", ours)
+        self.choices = {"gemms": [f"{choice.config or choice.backend}: {choice.reason}" for choice in trace.gemms]}
+        if shape.activation == "gelu_tanh" and not shape.gated and not train:
+            self.enter("cublaslt", partial(_cublaslt, self.plain(DTYPE)))
 
-    contenders = {"ours": step(ours), plain_name: step(plain)}
-    if compiled:
-        torch.compiler.reset()  # or past eight shapes it would run eagerly, in silence
-        backend = "eager" if rig.rehearsal else "inductor"
-        contenders["compile"] = step(torch.compile(plain, fullgraph=True, dynamic=False, backend=backend))
-    if shape.activation == "gelu_tanh" and not shape.gated and not train:
-        contenders["cublaslt"] = step(partial(_cublaslt, plain))
-    expected, exact = contenders[plain_name](), step(deepcopy(plain).double(), torch.float64)()
-    with tp.explain() as trace:
-        for name, contender in contenders.items():
-            check(name, contender(), expected, exact)
-    return contenders, {"gemms": [f"{choice.config or choice.backend}: {choice.reason}" for choice in trace.gemms]}
+    def enter(self, name: str, layer: Any) -> None:
+        self.contenders[name] = self.step(layer)
+        check(name, self.contenders[name](), self.expected, self.exact)
 
 
 def mlp(shape: Shape, tokens: int, train: bool, rig: Rig) -> Iterator[Row]:
-    contenders, choices = _shard(shape, tokens, train, rig, "eager", compiled=True)
-    yield (row := timings(rig.time(contenders, graph=False)) | choices)
-    yield row | {"in_graph": timings(rig.time(contenders, graph=True))}
+    shard = _Shard(shape, tokens, train, rig, "eager")
+    absent = {"absent": {"compile": "the case ended before it had compiled"}}
+    yield timings(rig.time(shard.contenders, graph=False)) | shard.choices | absent
+    torch.compiler.reset()  # or past eight shapes it would run eagerly, in silence
+    # Inductor's own graphs could not be freed when we choose. The second timing puts every contender in one.
+    how = {"backend": "eager"} if rig.rehearsal else {"mode": "max-autotune-no-cudagraphs"}
+    (compiled := shard.plain(DTYPE)).compile(fullgraph=True, dynamic=False, **how)
+    shard.enter("compile", compiled)
+    yield (row := timings(rig.time(shard.contenders, graph=False)) | shard.choices)
+    yield row | {"in_graph": timings(rig.time(shard.contenders, graph=True))}
 
 
 @cache
@@ -98,51 +106,50 @@ def _copy_gbps(rig: Rig) -> float:
 
 
 def decode(shape: Shape, tokens: int, rig: Rig) -> Iterator[Row]:
-    contenders, choices = _shard(shape, tokens, False, rig, "cublas", compiled=False)
-    row = timings(rig.time(contenders, graph=True))
+    shard = _Shard(shape, tokens, False, rig, "cublas")
+    row = timings(rig.time(shard.contenders, graph=True)) | shard.choices
     gbps = 1e-3 * (2 + shape.gated) * shape.hidden * shape.stripe * DTYPE.itemsize / row["ours_us"]
-    yield row | choices | {"bandwidth_share": round(gbps / _copy_gbps(rig), 3), "copy_gbps": round(_copy_gbps(rig))}
+    yield row | {"bandwidth_share": round(gbps / _copy_gbps(rig), 3), "copy_gbps": round(_copy_gbps(rig))}
 
 
-def emulated_overlap(layer: str, shape: Shape, tokens: int, mesh: Any, rig: Rig) -> Overlap:
-    """Whatever link this card is assumed to have, the layer schedules for the one that is emulated."""
-    ours = layers.our_layer(layer, shape, rig.sizes.heads, mesh, device=rig.device, dtype=DTYPE)
-    nvlink = profiles.preset("nvlink", shape.ranks)
-    curves: dict[str, Any] = {name: getattr(nvlink, name) for name in ("source", "all_reduce", "scatter")}
-    profile = replace(profiles.decode(ours.profile), confirmed=(), **curves)
-    for module in ours.modules():
-        if isinstance(module, ParallelModule):
-            module.profile = profile.encode()
-    return Overlap(layer, shape, tokens, ours, EmulatedLink(mesh.get_group(), profile), rig, exact_link=None)
+def emulated_overlap(call: LayerCall, mesh: Any, rig: Rig) -> Overlap:
+    options = {"sequence_parallel": call.sequence_parallel, "device": rig.device, "dtype": DTYPE}
+    ours = layers.our_layer(call.layer, call.shape, rig.sizes.heads, mesh, **options)
+    link = EmulatedLink(call.shape.ranks, nvlink_profile(rig.device, call.shape.ranks))
+    overlap = Overlap(call, ours, link, rig)
+    for name, ring in _UNCAPPED.items():
+        overlap.add_variant(name, link.uncapped(ring))
+    return overlap
 
 
-def overlap_emulated(layer: str, shape: Shape, tokens: int, rig: Rig) -> Iterator[Row]:
-    with imaginary_mesh(rig.device, shape.ranks) as mesh:
-        overlap = emulated_overlap(layer, shape, tokens, mesh, rig)
-        curve_us = overlap.messages * profiles.preset("nvlink", shape.ranks).link_us("all_reduce", overlap.x.nbytes)
+def overlap_emulated(call: LayerCall, rig: Rig) -> Iterator[Row]:
+    with imaginary_mesh(rig.device, call.shape.ranks) as mesh:
+        overlap = emulated_overlap(call, mesh, rig)
+        curve_us = sum(overlap.link.profile.link_us(message.kind, message.nbytes) for message in overlap.messages)
         row = overlap.measure() | {"emulated": True, "curve_us": round(curve_us, 1)}
+        for name, key in zip(_UNCAPPED, ("default_nccl_speedup", "ring_speedup")):
+            row[key] = round(row["peers_us"][PLAIN_PEER] / row["variants_us"][name], 3)
         yield row
-        in_graph = rig.time(overlap.contenders | {"link": overlap.link_alone}, graph=True)
-        link_us = in_graph.pop("link")
-        yield row | {"in_graph": timings(in_graph) | {"link_us": link_us}}
-        if not rig.rehearsal and abs(link_us - curve_us) > 0.05 * curve_us + 10 * overlap.messages:
+        in_graph = rig.time(overlap.contenders | {"serial": overlap.serial, "link": overlap.link_alone}, graph=True)
+        link_us, serial_us = in_graph.pop("link"), in_graph.pop("serial")
+        yield row | {"in_graph": timings(in_graph) | {"serial_us": serial_us, "link_us": link_us}}
+        if not rig.rehearsal and abs(link_us - curve_us) > 0.05 * curve_us + 10 * len(overlap.messages):
             raise WrongResult(f"the emulated link took {link_us} us, where the curve says {curve_us:.0f}")
 
 
-def cases(suite: str, sizes: Sizes) -> list[Case]:
-    if suite == "overlap-emulated":
-        return [
-            Case(f"{s.name} {layer}", t, partial(overlap_emulated, layer, s, t)) for layer, s, t in sizes.overlaps()
-        ]
-    if suite == "decode":
-        return [Case(s.name, t, partial(decode, s, t)) for t in sizes.decode_tokens for s in sizes.shapes]
-    found = []
-    for t, s in ((t, s) for t in sizes.tokens for s in sizes.shapes):
-        if suite == "mlp":
-            for train, what in enumerate(("forward", "forward + backward")):
-                found.append(Case(f"{s.name} {what}", t, partial(mlp, s, t, bool(train))))
-        else:  # fc1: forward, its input's gradient and its weight's
-            products = {"NT": (t, s.stripe, s.hidden), "NN": (t, s.hidden, s.stripe), "TN": (s.stripe, s.hidden, t)}
-            for layout, (m, n, k) in products.items():
-                found.append(Case(f"{m}x{n}x{k} {layout}", t, partial(gemm, m, n, k, layout)))
+def cases(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel: bool = False) -> list[Case]:
+    """All that is timed of one shape at one token count."""
+    found, t, s = [], tokens, shape
+    if t in sizes.tokens and not sequence_parallel:
+        # fc1: forward, its input's gradient and its weight's
+        products = {"NT": (t, s.stripe, s.hidden), "NN": (t, s.hidden, s.stripe), "TN": (s.stripe, s.hidden, t)}
+        for layout, (m, n, k) in products.items():
+            found.append(Case("gemm", f"{m}x{n}x{k} {layout}", t, partial(gemm, m, n, k, layout)))
+        for train, what in enumerate(("forward", "forward + backward")):
+            found.append(Case("mlp", f"{s.name} {what}", t, partial(mlp, s, t, bool(train))))
+    if t in sizes.decode_tokens and not sequence_parallel:
+        found.append(Case("decode", s.name, t, partial(decode, s, t)))
+    for call in sorted(sizes.layer_calls(), key=lambda call: (call.train, call.layer != "mlp")):
+        if (call.shape, call.tokens, call.sequence_parallel) == (s, t, sequence_parallel):
+            found.append(Case("overlap-emulated", call.name, t, partial(overlap_emulated, call)))
     return found

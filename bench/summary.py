@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from bench import results
-from bench.results import Row
+from bench.results import Row, failed
 from bench.shapes import FULL, HEADLINE
 
 
@@ -24,7 +24,7 @@ class Target(NamedTuple):
 
 
 def _overlap(about: str, least: float, covers: Callable[[Row], bool], combine: Any = geometric_mean) -> Target:
-    cases = [{"case": f"{shape.name} {layer}", "tokens": tokens} for layer, shape, tokens in FULL.overlaps()]
+    cases = [{"case": call.name, "tokens": call.tokens} for call in FULL.layer_calls()]
     return Target("overlap-emulated", f"emulated link: {about}", least, sum(map(covers, cases)), covers, combine)
 
 
@@ -45,6 +45,7 @@ TARGETS = (
 
 
 def _standing(target: Target, rows: list[Row]) -> str:
+    rows = [row for row in rows if not row.get("absent")]  # the peer that is missing may be the fastest
     if not rows:
         return "unmeasured"
     figure = target.combine([speedup(row) for row in rows])
@@ -52,6 +53,7 @@ def _standing(target: Target, rows: list[Row]) -> str:
     text = f"{figure:.3f}x: " + (verdict if len(rows) >= target.cases else f"only {len(rows)} of {target.cases} cases")
     if all("in_graph" in row for row in rows):
         text += f" ({target.combine([speedup(row['in_graph']) for row in rows]):.3f}x in a graph)"
+    text += " (untuned)" * any(row.get("after_tuning") is False for row in rows)
     return text + " (stale)" * any(row.get("stale") for row in rows)
 
 
@@ -65,6 +67,10 @@ def targets(rows: Sequence[Row]) -> str:
 
 # The columns that only some suites have: the row's key, the heading, and how to write the value.
 _EXTRAS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("fusion_gain", "from fusion", "{:.2f}x".format),
+    ("overlap_gain", "from overlap", "{:.2f}x".format),
+    ("default_nccl_speedup", "at NCCL's defaults", "{:.2f}x".format),
+    ("ring_speedup", "on a ring", "{:.2f}x".format),
     ("in_graph", "in a graph", lambda timed: f"{speedup(timed):.2f}x"),
     ("tflops", "TFLOP/s", "{:.0f}".format),
     ("bandwidth_share", "of memory bandwidth", "{:.0%}".format),
@@ -73,6 +79,7 @@ _EXTRAS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("hidden_share", "of the link hidden", "{:.0%}".format),
     ("chunks", "chunks", lambda sizes: " ".join(map(str, sizes))),
     ("peak_bytes", "peak MiB", lambda peaks: ", ".join(f"{name} {n / 2**20:.0f}" for name, n in peaks.items())),
+    ("after_tuning", "tuned", lambda tuned: "yes" if tuned else "no"),
     ("stale", "sources", lambda stale: "stale" if stale else "current"),
 )
 
@@ -100,7 +107,8 @@ def checks(outcomes: Sequence[Row]) -> str:
     lines = []
     for phase in dict.fromkeys(outcome["suite"] for outcome in outcomes):
         own = [outcome for outcome in outcomes if outcome["suite"] == phase]
-        failed = [o["case"] + " (optional)" * o["optional"] for o in own if not o["passed"]]
-        seconds = round(sum(outcome["seconds"] for outcome in own))
-        lines.append((phase, f"{len(own) - len(failed)} of {len(own)}", seconds, "; ".join(failed[:5])))
-    return results.table(("phase", "passed", "seconds", "first failures"), lines)
+        failures = [o["case"] + " (optional)" * o["optional"] for o in own if failed(o)]
+        failures += [f"{o['case']} (on an earlier try)" for o in own if "earlier_fault" in o and not failed(o)]
+        passed, cut_off, seconds = (sum(o.get(key, 0) for o in own) for key in ("passed", "cut_off", "seconds"))
+        lines.append((phase, f"{passed} of {len(own)}", cut_off, round(seconds), "; ".join(failures[:5])))
+    return results.table(("phase", "passed", "cut off", "seconds", "first failures"), lines)

@@ -1,8 +1,8 @@
 """Writes a profiler trace of the headline block over the emulated link. Each chunk's kernels are under `chunk N`."""
 
 import argparse
-import math
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from bench.suites import emulated_overlap
 
 
 def record(path: Path, rig: Rig) -> Iterator[Row]:
-    layer, shape, tokens = rig.sizes.overlaps()[0]
-    with imaginary_mesh(rig.device, shape.ranks) as mesh:
-        overlap = emulated_overlap(layer, shape, tokens, mesh, rig)
+    call = rig.sizes.layer_calls()[0]
+    with imaginary_mesh(rig.device, call.shape.ranks) as mesh:
+        overlap = emulated_overlap(call, mesh, rig)
         contenders = overlap.variants if rig.rehearsal else overlap.contenders  # a tiny layer is not cut by choice
         with torch.profiler.profile() as profiler:
             for name, contender in contenders.items():
@@ -27,7 +27,7 @@ def record(path: Path, rig: Rig) -> Iterator[Row]:
                         contender()
             torch.get_device_module(rig.device).synchronize()
     profiler.export_chrome_trace(str(path))
-    yield {"case": f"{shape.name} {layer}", "tokens": tokens}
+    yield {"case": call.name, "tokens": call.tokens}
 
 
 def main() -> None:
@@ -36,11 +36,13 @@ def main() -> None:
     arguments, rig = parse_with_rig(parser)
     arguments.out.mkdir(parents=True, exist_ok=True)
     path = arguments.out / "trace.json"
-    for _, news in isolation.run_jobs([partial(record, path, rig)], math.inf, patience=300):
-        if not isinstance(news, isolation.Ended):
-            print(f"Traced the {news['case']} at {news['tokens']} tokens on {rig.name}. Open {path} in Perfetto.")
-        elif news.fault:
-            raise SystemExit(news.fault)
+
+    def announce(row: Row) -> None:
+        print(f"Traced the {row['case']} at {row['tokens']} tokens on {rig.name}. Open {path} in Perfetto.")
+
+    with closing(isolation.Worker()) as worker:
+        if fault := worker.run(partial(record, path, rig), 300, announce).fault:
+            raise SystemExit(fault)
 
 
 if __name__ == "__main__":

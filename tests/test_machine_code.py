@@ -174,16 +174,28 @@ def test_token_counts_cause_few_compilations(compiler, shape):
     assert 6 <= len(compiler(specialisations, shape, counts)) <= 80
 
 
-def link_code():
-    message = launches.meta(8192, 8192)
+def link_code(kind, capped, ring):
+    whole, part = launches.meta(8192, 8192), launches.meta(1024, 8192)
+    ends = {"all_reduce": (whole, whole), "all_gather": (whole, part), "reduce_scatter": (part, whole)}[kind]
     with compiling_for(CARDS["sm90"]) as launched:
-        link.EmulatedLink(None, profiles.preset("nvlink", 8)).send("all_reduce", message, message)
-    return launched[0].blocks, sass.disassemble(launched[0])
+        link.EmulatedLink(8, profiles.preset("nvlink", 8), ring=ring).send(kind, *ends, capped)
+    return launched[0].blocks, launched[0].metadata.num_ctas, sass.disassemble(launched[0])
 
 
 @pytest.mark.oldest
-def test_the_emulated_link_fills_its_sms_and_watches_the_clock(compiler):
-    blocks, code = compiler(link_code)
-    assert blocks == 16 and code.faults(hopper=True) == []
+@pytest.mark.parametrize(
+    ("kind", "capped", "ring", "sms", "cluster"),
+    [
+        ("all_reduce", True, False, 16, 1),
+        ("all_gather", True, False, 16, 1),
+        ("all_reduce", False, False, 16, 4),
+        ("all_reduce", False, True, 24, 4),
+        ("all_gather", False, False, 24, 4),
+        ("reduce_scatter", False, False, 24, 4),
+    ],
+)
+def test_the_emulated_link_fills_its_sms_and_watches_the_clock(compiler, kind, capped, ring, sms, cluster):
+    programs, blocks_each, code = compiler(link_code, kind, capped, ring)
+    assert (programs * blocks_each, blocks_each) == (sms, cluster) and code.faults(hopper=True) == []
     assert code.registers * 32 * link.WARPS > 65536 - 8192  # the smallest GEMM block needs 8192
     assert all(any(part in text for text in code.instructions) for part in ("LDG.E.128", "STG.E.128", "GLOBALTIMER"))

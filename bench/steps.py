@@ -1,0 +1,72 @@
+"""The steps of the GPU pass, most important first, and the time that each may take."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from bench import commands, suites, tuning
+from bench.commands import Command
+from bench.race import Rig
+from bench.results import Row
+from bench.shapes import Shape, Sizes
+
+PHASES = ("tests", "gemm", "mlp", "decode", "overlap-emulated", "sanitizer", "shared-card", "tuning")
+Key = tuple[str, str]
+
+# Seconds that the first steps can count on. They are estimates for 16 cores, and add up to just under 9 minutes.
+# The kernels' tests compile a few hundred kernels. Tuning the headline at 8192 tokens times about 300 candidates for 24
+# GEMMs, at 0.1 to 0.2 s each, after compiling about 100 distinct kernels. max-autotune compiles and times about 20
+# kernels for each of an MLP's GEMMs, two forward and four backward. The other steps find most of their kernels cached.
+_SHARES = {"tests": 100, "tuning": 110, "gemm": 12, "mlp": 70, "overlap-emulated": 32}
+# Seconds after which a step has hung. The longest fits into one run of the default length.
+_LIMITS = {"tests": 450, "sanitizer": 450, "tuning": 300, "mlp": 240, "shared-card": 240}
+_LIMIT = 150
+
+
+class Step(NamedTuple):
+    phase: str
+    case: str
+    action: Command | Callable[[Rig], Iterator[Row]]
+    shape: str = ""
+    tuning: Key | None = None  # the step that tunes its GEMMs
+    share: float = 0  # only the first steps have one
+
+    @property
+    def key(self) -> Key:
+        return self.phase, self.case
+
+    @property
+    def optional(self) -> bool:
+        return isinstance(self.action, Command) and self.action.optional
+
+    @property
+    def limit(self) -> float:
+        return 90 if self.optional else _LIMITS.get(self.phase, _LIMIT)  # NCCL may well hang on a shared card
+
+
+def _commands(phase: str, *found: Command) -> list[Step]:
+    return [Step(phase, command.name, command) for command in found]
+
+
+def _tuned_then_timed(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel: bool = False) -> list[Step]:
+    name = f"{shape.name}{', sequence parallel' * sequence_parallel} at {tokens} tokens"
+    tune = Step("tuning", name, partial(tuning.tune, shape, tokens, sequence_parallel), shape.name)
+    cases = suites.cases(sizes, shape, tokens, sequence_parallel)
+    return [tune, *(Step(case.suite, str(case), case, shape.name, tune.key) for case in cases)] if cases else []
+
+
+def plan(rig: Rig) -> list[Step]:
+    sizes, real = rig.sizes, not rig.rehearsal
+    (headline, *others), (most, *fewer) = sizes.shapes, sizes.token_counts()
+    first = [*_commands("tests", commands.kernel_tests(rig.rehearsal)), *_tuned_then_timed(sizes, headline, most)]
+    steps = [step._replace(share=_SHARES[step.phase]) for step in first]
+    steps += _tuned_then_timed(sizes, headline, most, sequence_parallel=True)
+    check, *ragged = _commands("shared-card", *commands.shared_card(rig.rehearsal))
+    steps += [check, *_commands("tests", *commands.stream_tests() * real)]
+    for tokens in fewer:
+        steps += _tuned_then_timed(sizes, headline, tokens) + _tuned_then_timed(sizes, headline, tokens, True)
+    steps += [*_commands("sanitizer", commands.sanitizer(rig.rehearsal)), *ragged]
+    for tokens in (most, *fewer):
+        for shape in others:
+            steps += _tuned_then_timed(sizes, shape, tokens)
+    return steps + _commands("tests", *commands.other_tests() * real)

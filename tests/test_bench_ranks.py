@@ -1,0 +1,71 @@
+"""The benchmarks that run on real ranks, rehearsed. No figure is judged here."""
+
+import itertools
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from bench import host_time, overlap, ragged, results
+from bench.race import Rig, WrongResult
+from bench.shapes import TINY, LayerCall
+from tests.ranks import DEVICE
+
+RIG = Rig(torch.device(DEVICE), rehearsal=True)
+
+
+@pytest.mark.fallback
+def test_the_overlap_rehearses(mesh, tmp_path):
+    """The test's ranks stand in for torchrun's."""
+    launched = mock.patch.multiple(overlap.ranks, launched_ranks=lambda: 2, run=lambda function, count: function(mesh))
+    with launched, mock.patch.object(sys, "argv", ["overlap", "--rehearse", "--out", str(tmp_path)]):
+        overlap.main()
+    if mesh.get_local_rank():
+        return
+    document = results.load(next(tmp_path.iterdir()))
+    assert document["rehearsal"] and "REHEARSAL" in document["device"]
+    for row, call in zip(document["rows"], TINY.layer_calls(), strict=True):
+        assert "cublas+link" in row["peers_us"] and ("dtensor" in row["peers_us"]) != call.sequence_parallel, row
+        assert ("sequence parallel" in row["variants_us"]) != (call.train or call.sequence_parallel)
+        assert row["compute_us"] > 0 and row["link_us"] > 0
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="host time is measured on CPUs")
+def test_host_time_measures_both_calls(mesh):
+    rows = host_time.measure(1, mesh)
+    host_time._schedule_threads("batch")  # as the other tests had it
+    timed = [(row["policy"], row["case"]) for row in rows if row["ours_us"] > 0 < row["peers_us"]["dtensor"]]
+    assert timed == list(itertools.product(host_time.POLICIES, host_time.TARGETS))
+
+
+@pytest.mark.fallback
+@pytest.mark.skipif(DEVICE == "cuda", reason="PyTorch's own fallbacks stand in for ops that need NVLink")
+def test_async_tp_enters_where_its_ops_run(mesh):
+    from torch.distributed import _symmetric_memory as symmetric
+
+    with torch.library._scoped_library("symm_mem", "IMPL") as library:
+        for name in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):
+            library.impl(name, getattr(symmetric, f"_{name}_fallback"), "CPU")
+        for shape, sliced in zip(TINY.shapes, (False, True)):
+            row = overlap.measure(LayerCall("mlp", shape, 6, sequence_parallel=sliced), mesh, RIG)
+            assert "async-tp" in row["peers_us"], row["absent"]
+
+
+@pytest.mark.fallback
+def test_a_wrong_peer_is_left_out_on_every_rank(mesh):
+    def wrong_on_one_rank(layer, shape, heads, ours):
+        return lambda x: ours(x) + mesh.get_local_rank()
+
+    with mock.patch("bench.peers.dtensor", wrong_on_one_rank), mock.patch("bench.peers.async_tp", None):
+        row = overlap.measure(LayerCall("mlp", TINY.shapes[0], 5), mesh, RIG)
+    assert "dtensor" not in row["peers_us"] and row["absent"]["dtensor"].startswith("WrongResult")
+
+
+@pytest.mark.fallback
+@pytest.mark.skipif(DEVICE == "cuda", reason="the pass has a phase for them")
+def test_the_ragged_cases_hold_and_can_fail(mesh):
+    for layer, shape, tokens, sequence_parallel in ragged.CASES:
+        ragged.check_case(layer, shape, min(tokens, 134), sequence_parallel, mesh)
+    with mock.patch("tp_triton.comm.link.Link.send", return_value=None), pytest.raises(WrongResult):
+        ragged.check_cases(1, mesh)
