@@ -69,7 +69,7 @@ def fresh_mesh(mesh):
     with mock.patch.object(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name):
         group = dist.new_group(members, use_local_synchronization=True)
     try:
-        yield DeviceMesh.from_group(group, DEVICE)
+        yield DeviceMesh.from_group(group, DEVICE, mesh_dim_names=(name,))  # DTensor caches by equal meshes
     finally:
         dist.barrier(mesh.get_group())
         dist.destroy_process_group(group)

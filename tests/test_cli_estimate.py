@@ -71,6 +71,14 @@ def test_the_memory_is_what_the_block_holds(mesh, heads, kv_heads, gated):
     assert modelled["layer_saved"] == pytest.approx(saved_bytes(block, lambda: block(x)) - softmax_statistics, abs=64)
 
 
+def test_the_backward_pass_does_twice_the_gemms_and_hides_its_reductions(capsys):
+    alone, sharded = (report(capsys, f"{HEADLINE} --tp {ranks}") for ranks in (1, 8))
+    assert alone["modelled_backward"]["overlapped_ms"] == alone["modelled_backward"]["serial_ms"]
+    assert alone["modelled_backward"]["serial_ms"] == pytest.approx(2 * alone["modelled"]["serial_ms"], rel=0.05)
+    saved = sharded["modelled_backward"]["serial_ms"] - sharded["modelled_backward"]["overlapped_ms"]
+    assert 0.5 * sharded["modelled"]["link_ms"] < saved < sharded["modelled"]["link_ms"]
+
+
 def test_the_text_says_modelled_and_draws_every_chunk(capsys):
     chunks = report(capsys, HEADLINE)["modelled"]["chunks"]
     assert main(["estimate", *HEADLINE.split()]) == 0

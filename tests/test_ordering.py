@@ -113,8 +113,8 @@ def check_all(source):
         for seed in SEEDS:
             check_dropped_references(seed)
             check_an_error_in_flight(seed)
-            for layer, sequence_parallel, chunks in [("mlp", True, 2), ("column", True, 2), ("mlp", False, 1)]:
-                check_layer(seed, layer, sequence_parallel, chunks)
+            for layer, sequence_parallel, count in [("mlp", True, 2), ("column", True, 2), ("mlp", False, 1)]:
+                check_layer(seed, layer, sequence_parallel, count)
 
 
 def test_the_pipeline_as_it_is_passes_all_of_them():

@@ -37,6 +37,8 @@ links = st.sampled_from([profiles.preset(link, 8) for link in profiles.LINKS])
 def test_a_schedule_covers_each_token_once(work, tokens, chunks, profile):
     sizes = schedule.plan(work, tokens, chunks, profile).sizes
     assert sum(sizes) == tokens and all(size > 0 for size in sizes)
+    if work.layer == "column" and not work.sequence_parallel:  # its forward pass sends nothing
+        chunks = 1
     assert chunks is None or len(sizes) == min(chunks, tokens)
 
 
@@ -54,7 +56,7 @@ def test_small_batches_are_one_chunk(tokens):
 
 
 def test_the_headline_shape_is_cut_unevenly_and_says_why():
-    sizes, reason = schedule.plan(HEADLINE, 8192, None, NVLINK)
+    sizes, reason, *_ = schedule.plan(HEADLINE, 8192, None, NVLINK)
     assert sizes[-1] < sizes[0] and "modelled" in reason and "NVLink" in reason
 
 
@@ -106,7 +108,7 @@ def test_only_as_many_weight_gradients_give_up_sms_as_the_transfer_needs(link_us
 
 
 def test_the_norms_and_adds_are_counted():
-    """128 MiB a tensor at 3000 GB/s. Forward, the norm moves four and the closing add three; backward, the norm four."""
+    """128 MiB a tensor at 3000 GB/s. The norm moves four each way, and the forward pass's closing add three."""
     block, tensor_us = Work("block", 8192, (1024, 4096), 8), 2**27 / 3e6
     parts = [Work("row", 8192, (1024,), 8), HEADLINE]
     for beside, kernels, tensors in [(None, 2, 7), (0, 1, 4)]:

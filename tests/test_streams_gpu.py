@@ -6,11 +6,16 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal, integers, mlp_pair, randn
+from tests.ranks import new_store
 from tests.scenarios import LAYERS, Scenario, at_once
+from tp_triton import private
+from tp_triton.comm.link import Link
 from tp_triton.ops import flow
+from tp_triton.schedule import profiles
 
 CUDA = DEVICE == "cuda"
 SIZES = dict(tokens=384, size=128, dtype=torch.bfloat16) if CUDA else {}
@@ -84,6 +89,23 @@ def test_a_graph_captured_at_a_shape_never_seen_replays_as_eager(layer, tokens):
     scenario.tensors[0].neg_()
     graph.replay()
     assert_equal(found, scenario.run())
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:tp-triton could not make a communicator")
+def test_the_real_nccl_makes_a_capped_communicator_and_closes_it():
+    """One rank, since NCCL takes one a GPU. With four GPUs, every test of `mesh` has one too."""
+    dist.init_process_group("nccl", store=new_store(), rank=0, world_size=1)
+    try:
+        link, x = Link(dist.group.WORLD, profiles.preset("nvlink", 8)), randn(8)
+        link.connect(x.device)
+        link.start("all_gather", out := torch.empty_like(x), x, capped=True)
+        assert_equal(out, x)
+        config = private.backend_of(link.capped, x.device).options.config
+        assert (config.max_ctas, config.cga_cluster_size) == (16, 0)
+        link.close()
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.gpu

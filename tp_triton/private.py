@@ -64,6 +64,10 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 class _LocalPart(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> Tensor:

@@ -10,7 +10,7 @@ from tabulate import tabulate
 def table(rows: Sequence[Sequence[object]], align: str) -> str:
     """`align` has `<` or `>` for each column."""
     cells, sides = [map(str, row) for row in rows], [{"<": "left", ">": "right"}[side] for side in align]
-    laid_out = tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True)
+    laid_out = tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True)
     return indent(laid_out, "  ")
 
 

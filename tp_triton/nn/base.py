@@ -100,6 +100,8 @@ class ShardedLayer(ParallelModule):
     ) -> None:
         """Copies this rank's slices. `bias=False` leaves the bias out, and True adds one of zeros if there is none."""
         self._check_device(device)
+        if dense.weight.is_meta and device is not None and torch.device(device).type != "meta":
+            raise ValueError(f"device={device!r} needs values to copy, but the dense layer is on the meta device")
         for name, split in self.splits.items():
             parameter = getattr(dense, name, None)
             if name == "bias" and bias is not None and (parameter is not None) != bool(bias):

@@ -21,6 +21,9 @@ def check_nothing_lost(name: str, layer: nn.Module, step: str) -> None:
     """For a layer that one of ours will stand in place of."""
     if private.has_hooks(layer) or "forward" in vars(layer):
         raise ValueError(f"{name} has a hook or a patched forward, which would be lost: add it after {step}")
+    for key, parameter in layer.named_parameters(recurse=False):
+        if private.has_gradient_hooks(parameter):
+            raise ValueError(f"{name}.{key} has a hook, which would be lost: add it after {step}")
     if parametrize.is_parametrized(layer):
         raise ValueError(f"{name} has a parametrization, which would be lost: add it after {step}")
 

@@ -31,7 +31,7 @@ def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training
     """
     slices, training = work.slices, training and work.sequence_parallel
     if work.layer == "column" and not work.sequence_parallel:
-        return Schedule((tokens,), _NOTHING_TO_HIDE)
+        return Schedule(_cut(tokens, ()), _NOTHING_TO_HIDE)
     if chunks is not None:
         return Schedule(_even(tokens, chunks, TILE_ROWS // slices or 1), f"chunks={chunks}")
     if work.ranks == 1:
