@@ -81,7 +81,7 @@ def profile_of(module):
 
 def on_whole_sequence(module, *arguments, call=None):
     """`module` as a function of a replicated input, whether or not it is sequence parallel."""
-    call = call or module
+    call = module if call is None else call
     if not module.sequence_parallel:
         return lambda x: call(x, *arguments)
     return lambda x: tp.gather_sequence(call(tp.split_sequence(x, module.mesh), *arguments), module.mesh)

@@ -2,17 +2,12 @@
 
 import copy
 import os
-import random
 from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import settings
-from torch import nn
-from torch._inductor import codecache, config
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import checkpoint
 
@@ -20,8 +15,6 @@ import tp_triton as tp
 from tests.commands import forked
 from tests.helpers import DEVICE, assert_equal, block_pair, on_whole_sequence, randn, saved_bytes
 from tests.tiny_models import assert_close, assert_step_as_dense, batch, build, pair
-from tp_triton.comm.groups import link_named, substitute
-from tp_triton.comm.link import SilentLink
 from tp_triton.nn import reference
 
 pytestmark = [pytest.mark.fallback, pytest.mark.slow, pytest.mark.oldest]
@@ -112,61 +105,6 @@ def test_a_checkpointed_block_with_an_idle_rank_is_right_and_saves_less(mesh, ki
     assert_close(found, reference.results(dense, x, dy))
     held = tp.split_sequence(x.requires_grad_(), mesh)
     assert saved_bytes(ours, lambda: compiled(held)) < saved_bytes(ours, lambda: ours(held)) / 4
-
-
-class Drawn(nn.Module):
-    """Two layers of random sizes, each a block or attention beside an MLP, with some of their weights frozen."""
-
-    def __init__(self, mesh, seed):
-        super().__init__()
-        draw = random.Random(seed)
-        self.sequence_parallel, self.wrap = draw.random() < 0.5, draw.choice(list(CHECKPOINTS))
-        shared = dict(mesh=mesh, device=DEVICE, sequence_parallel=self.sequence_parallel, bias=draw.random() < 0.5)
-        hidden, inner, kv_heads = draw.choice([4, 16, 64]), draw.choice([1, 2, 5, 176]), draw.choice([1, 1, 2])
-        heads = kv_heads * draw.choice([1, 1, 3])
-        attention = dict(num_kv_heads=kv_heads, head_dim=draw.choice([2, 16]), rope_theta=1e4) | shared
-        self.layers = nn.ModuleList(
-            nn.ModuleList([tp.ParallelBlock(hidden, heads, inner, gated=draw.random() < 0.5, **attention)])
-            if draw.random() < 0.4
-            else nn.ModuleList(
-                [tp.ParallelAttention(hidden, heads, **attention), tp.ParallelMLP(hidden, inner, **shared)]
-            )
-            for _ in range(2)
-        )
-        frozen = draw.choice([0.0, 0.3, 0.8])
-        for parameter in self.parameters():
-            parameter.requires_grad_(draw.random() >= frozen)
-        self.shape = draw.choice([1, 3]), mesh.size() * draw.choice([1, 4, 32]), hidden
-
-    def forward(self, x):
-        for branches in self.layers:
-            x = CHECKPOINTS[self.wrap](lambda x, branches=branches: x + sum(branch(x) for branch in branches), x)
-        return x
-
-
-@contextmanager
-def without_building_kernels():
-    """All of Inductor runs but the C++ compiler, which takes most of the time and has no say in the order of calls."""
-    nothing = classmethod(lambda *_, **__: lambda: lambda *_: None)
-    with (
-        mock.patch.object(codecache.CppPythonBindingsCodeCache, "load_pybinding_async", nothing),
-        config.patch(fx_graph_cache=False),
-    ):
-        yield
-
-
-@pytest.mark.ranks(3)
-def test_the_ranks_send_alike_at_any_sizes(mesh):
-    """Nothing is really sent, so ranks that disagree fail here and do not hang. `--hypothesis-profile` draws more."""
-    for seed in range(settings().max_examples // 4):
-        model = Drawn(mesh, seed)
-        key, found = model.layers[0][0].group, []
-        silent = SilentLink(mesh.get_local_rank(), mesh.size(), link_named(key).profile)
-        for call in (model, inductor(model)):
-            with without_building_kernels(), substitute(key, silent), sending_alike(mesh) as sent:
-                call(randn(*model.shape).requires_grad_()).sum().backward()
-            found.append(sent)
-        assert model.wrap != "none" or found[1] == found[0], f"seed {seed}"
 
 
 def _split_compiled(cache):

@@ -1,5 +1,7 @@
 """Nothing that a user sets on a layer is dropped: not by fusing it, and not by copying it from a dense one."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -51,9 +53,14 @@ def test_the_same_rule_covers_a_parallelized_model(mesh):
 def test_an_activation_on_one_projection_takes_effect_there_alone(mesh, name, kv_heads):
     ours, dense = block_pair(mesh, num_kv_heads=kv_heads)
     getattr(ours.attn, name).activation = "relu"
-    getattr(dense.attn, name).register_forward_hook(lambda module, arguments, out: out.relu())
     x, dy = randn(2, 2, 3, 16)
-    torch.testing.assert_close(reference.results(ours, x, dy), reference.results(dense, x, dy))
+
+    def project(x, layers, ranks):
+        return [layer(x).relu() if layer is getattr(dense.attn, name) else layer(x) for layer in layers]
+
+    with mock.patch.object(reference, "_columns", project):
+        expected = reference.results(dense, x, dy)
+    torch.testing.assert_close(reference.results(ours, x, dy), expected)
 
 
 def copies(mesh, dense_bias=True, **options):

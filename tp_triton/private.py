@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -132,12 +133,16 @@ def compiling_a_checkpoint() -> bool:
 def keep_in_order(op: Any, fake: Callable[..., Any]) -> None:
     """Registers `fake`, and makes compiled code call `op` exactly when eager code would, relative to all such ops.
 
-    An ordered effect chains the calls, so that no pass can swap or delete one. The partitioner could still repeat one
-    for activation checkpointing, if this rank's backward pass needs its result. So it is marked as saved, in both of
-    the places that recomputation is decided in: the traced node's metadata, and a checkpoint's policy.
+    An ordered effect chains the calls, so that no pass over the graph can swap or delete one. That leaves two gaps.
+    The partitioner could repeat one for activation checkpointing, if this rank's backward pass needs its result. So it
+    is marked as saved, in both of the places that recomputation is decided in: the traced node's metadata, and a
+    checkpoint's policy. And Inductor's scheduler loses the chain, which `_lower_in_order` gives back to it.
     """
 
     def saved_fake(*arguments: Any) -> Any:
+        # Inductor runs the fake before it lowers a graph, and importing it any earlier would cost seconds.
+        if lowerings := getattr(sys.modules.get("torch._inductor.lowering"), "lowerings", None):
+            lowerings.setdefault(op, partial(_lower_in_order, op))
         if "recompute" in (meta := fx_traceback.get_current_meta()):
             meta["recompute"] = checkpoint.CheckpointPolicy.MUST_SAVE
         return fake(*arguments)
@@ -154,6 +159,23 @@ def keep_in_order(op: Any, fake: Callable[..., Any]) -> None:
     torch.library.register_fake(op, saved_fake)
     torch.library._register_effectful_op(op, EffectType.ORDERED)
     torch.library.register_torch_dispatch(op, checkpoint._CachingTorchDispatchMode, under_policy)
+
+
+def _lower_in_order(op: Any, *arguments: Any) -> Any:
+    """Calls the op, after the ordered op before it.
+
+    Inductor records that edge under a buffer's name and looks for it under an operation's (pytorch#189209), so its
+    memory planning is free to swap the two.
+    """
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    graph, count = V.graph, len(V.graph.operations)
+    result = lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments)
+    (call,) = [made for made in graph.operations[count:] if isinstance(made, ir.FallbackKernel)]
+    if (before := graph.effectful_ops.get(EffectType.ORDERED)) is not None:
+        graph.additional_buffer_deps[call.get_operation_name()].add(before.get_name())
+    return result
 
 
 def profiling() -> bool:
