@@ -45,9 +45,8 @@ def test_a_schedule_covers_each_token_once(work, tokens, chunks, profile):
 @given(works, st.integers(1, 40000), links)
 @example(Work("block", 4096, (1024, 3584), 4, gated=True), 513, profiles.preset("infiniband", 8))  # a bucket's bottom
 def test_the_model_never_expects_a_loss(work, tokens, profile):
-    fan = work.ranks if work.sequence_parallel else 1
-    sizes = [size * fan for size in schedule.plan(work, tokens, None, profile).sizes]
-    assert total_us(work, sizes, profile) <= total_us(work, [tokens * fan], profile)
+    sizes = [size * work.slices for size in schedule.plan(work, tokens, None, profile).sizes]
+    assert total_us(work, sizes, profile) <= total_us(work, [tokens * work.slices], profile)
 
 
 @pytest.mark.parametrize("tokens", [1, 64])
