@@ -18,11 +18,11 @@ from tests.commands import ROOT
 from tests.tiny_models import VOCAB, batch, build, transformers, wait
 from tp_triton.cli.check_model import check_model
 from tp_triton.cli.main import main
-from tp_triton.comm import agreement
+from tp_triton.comm.groups import link_named, locate
 from tp_triton.kernels.device import card_of
 from tp_triton.models.runtime import mixins
 from tp_triton.models.sizes import Sizes, model_sizes
-from tp_triton.schedule import profiles, tables
+from tp_triton.schedule import tables
 from tp_triton.tuning import tuner
 from tp_triton.tuning.shard import Shard
 
@@ -84,7 +84,7 @@ def test_the_check_passes_on_a_folder_and_fails_on_a_wrong_layer(mesh, family, d
     assert report.get("text") == report.get("dense_text") and ("text" in report) == (family != "vit")
     assert max(report["weights"]["ranks"]) < 0.7 * report["weights"]["dense"]
 
-    with mock.patch.object(mixins, "mlp", lambda x, *_: torch.zeros_like(x)):
+    with mock.patch.object(mixins, "fused_mlp", lambda x, *_: torch.zeros_like(x)):
         report = check_model(str(tmp_path), mesh, dtype)
     assert not report["passed"] and not report["errors"]["logits"]["passed"]
 
@@ -104,7 +104,7 @@ def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_pa
         with torch.no_grad():
             model(**inputs)
     card = card_of(torch.device(mesh.device_type))
-    profile = profiles.decode(agreement.agreed_profile(mesh.get_group(), mesh.device_type))
+    profile = link_named(locate(mesh)[0]).profile
     found = tuner.problems(Shard(model_sizes(str(folder)), 2, torch.float32), [128], card, profile)
     keys = {tables.gemm_key(card, trial.problem) for trial in found.values()}  # CPUs leave the link no SMs
     assert {tables.gemm_key(card, gemm.problem) for gemm in trace.gemms} - keys == set()
