@@ -33,6 +33,8 @@ class Problem(NamedTuple):
     epilogue: str = "none"  # `Epilogue.name`
     ways: int = 1  # 2 when gate and up share the kernel
     aligned: bool = True  # whether TMA takes the operands
+    widths: tuple[int, ...] = ()  # of several outputs in one launch, which add up to `n`
+    depths: tuple[int, ...] = ()  # of several products in one sum, which add up to `k`
 
     @property
     def itemsize(self) -> int:
@@ -55,11 +57,11 @@ class Config:
     def __post_init__(self) -> None:
         allowed = {
             "block_m": (16, 32, 64, 128, 256),
-            "block_n": (16, 32, 64, 128, 256),
+            "block_n": (16, 32, 64, 96, 128, 256),
             "block_k": (16, 32, 64, 128, 256),
             "warps": (1, 2, 4, 8, 16),
             "stages": range(1, 9),
-            "subtiles": (1, 2, 4, 8),
+            "subtiles": (3, 6) if self.block_n == 96 else (1, 2, 4, 8),
             "split_k": range(1, 33),
             "blocks_per_sm": range(1, 9),
             "group_m": range(1, 65),
@@ -78,7 +80,8 @@ class Config:
         return text + f" split{self.split_k}" * (self.split_k > 1) + " tma" * self.tma
 
     def tiles(self, problem: Problem) -> int:
-        return cdiv(problem.m, self.block_m) * cdiv(problem.n, self.block_n) * self.split_k
+        columns = sum(cdiv(width, self.block_n) for width in problem.widths or (problem.n,))
+        return cdiv(problem.m, self.block_m) * columns * self.split_k
 
     def fits(self, problem: Problem, card: Card) -> bool:
         """An estimate from shared memory and accumulator registers. The compiler has the last word."""
@@ -90,6 +93,8 @@ class Config:
             shared * self.blocks_per_sm <= card.shared_memory
             and self.block_m * columns <= 128 * 32 * self.warps
             and (card.capability >= 90 or not self.tma)
+            and (self.block_n != 96 or problem.ways == 2)  # only the gated kernel has a tail
+            and (self.split_k == 1 or not problem.widths)  # `finish` writes one output
         )
 
 

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,7 @@ from tp_triton.kernels.config import Card
 INTERPRETER = Card("interpreter", 90, 4, 232448)
 
 _thread = threading.local()
+_UNGUARDED = nullcontext()
 
 
 def card_of(device: torch.device) -> Card:
@@ -46,16 +47,19 @@ def _warn_of_blackwell() -> None:
     )
 
 
-@contextmanager
-def launching_on(device: torch.device) -> Iterator[None]:
+def launching_on(device: torch.device) -> AbstractContextManager[None]:
     """Triton launches on the current device, whichever holds the tensors."""
-    if device.type != "cuda":
-        yield
-        return
+    if device.type != "cuda" or getattr(_thread, "index", None) == torch.cuda.current_device() == device.index:
+        return _UNGUARDED
+    return _guard(device)
+
+
+@contextmanager
+def _guard(device: torch.device) -> Iterator[None]:
     with torch.cuda.device(device):
         # Encoding a descriptor is a driver call that needs a context, and the backward thread may have none yet.
         # Unlike the guard, set_device makes the context current even where the index is unchanged.
-        if getattr(_thread, "device", None) != device:
+        if getattr(_thread, "index", None) != device.index:
             torch.cuda.set_device(device)
-            _thread.device = device
+            _thread.index = device.index
         yield

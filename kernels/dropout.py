@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_triton.kernels.config import cdiv
-from tp_triton.kernels.device import launching_on
+from tp_triton.kernels.launcher import launch
 
 _BLOCK = 2048
 
@@ -24,5 +24,4 @@ def dropout(
 
 def launch_dropout(x: Tensor, out: Tensor, seed: Tensor, p: float, scale: float) -> None:
     """`x` and `out` are contiguous, and `seed` is one int64."""
-    with launching_on(x.device):
-        dropout[(cdiv(x.numel(), _BLOCK),)](x, out, seed, x.numel(), p, scale, _BLOCK)
+    launch(dropout, cdiv(x.numel(), _BLOCK), x.device, x, out, seed, x.numel(), p, scale, _BLOCK)

@@ -1,5 +1,8 @@
 """The persistent GEMM, and the kernel that finishes a product which is already in memory.
 
+One launch can read up to three weights, `b`, `b2` and `b3`. Joined along N, they share `a` and each has its own output.
+Joined along K, each has its own `a`, and one accumulator adds up the products.
+
 Arguments are flat because Triton's launcher finds descriptors only at the top level.
 """
 
@@ -33,23 +36,75 @@ def _rounded(operand: tl.tensor, PRECISION: tl.constexpr) -> Any:
     return operand
 
 
+@triton.jit
+def _pick(index: tl.tensor, starts: tl.tuple, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> Any:
+    """That of the part which `index` lies in. The second and the third begin at `starts`, or are None."""
+    value = first
+    if second is not None:  # noqa: SIM102 (the outer test is the compiler's, and the inner one the GPU's)
+        if index >= starts[0]:
+            value = second
+    if third is not None:  # noqa: SIM102
+        if index >= starts[1]:
+            value = third
+    return value
+
+
+@triton.jit
+def _choose(index: tl.tensor, starts: tl.tuple, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> Any:
+    """`_pick` for integers, which the launcher may have made constants."""
+    value = first
+    if second is not None:
+        value = tl.where(index >= starts[0], second, value)
+    if third is not None:
+        value = tl.where(index >= starts[1], third, value)
+    return value
+
+
+@triton.jit
+def _starts(first: tl.tensor, second: tl.tensor, third: tl.tensor, BLOCK: tl.constexpr) -> Any:
+    """The blocks at which the second and the third part begin, and at which the last ends. Parts share no block."""
+    start2 = tl.cdiv(first, BLOCK)
+    start3 = start2 if second is None else start2 + tl.cdiv(second, BLOCK)
+    return start2, start3, start3 if third is None else start3 + tl.cdiv(third, BLOCK)
+
+
+@triton.jit
+def _within(index: tl.tensor, starts: tl.tuple, second: tl.tensor, third: tl.tensor) -> Any:
+    """`index`, counted from the start of its part."""
+    return index - _choose(
+        index, starts, 0, None if second is None else starts[0], None if third is None else starts[1]
+    )
+
+
 # fmt: off
-@triton.jit(do_not_specialize=["k_steps", "splits"])
+@triton.jit(do_not_specialize=["m", "k", "k2", "k3", "k_steps", "splits"])  # any of the first four can count tokens
 def gemm(
     a: tl.tensor, b: tl.tensor, b_up: tl.tensor, a_row: tl.tensor,
     a_column: tl.tensor, b_row: tl.tensor, b_column: tl.tensor,
     m: tl.tensor, n: tl.tensor, k: tl.tensor, k_steps: tl.tensor, splits: tl.tensor,
     partials: tl.tensor,  # fp32 [ways, splits, m, n] under a split over K, and then the epilogue is `finish`'s
+    b_tail: tl.tensor, b_up_tail: tl.tensor,  # `b` and `b_up` again, for the last third of a tile of 96 columns
+    b2: tl.tensor, a2: tl.tensor, a2_row: tl.tensor, k2: tl.tensor,
+    out2: tl.tensor, out2_row: tl.tensor, n2: tl.tensor, bias2: tl.tensor,
+    b3: tl.tensor, a3: tl.tensor, a3_row: tl.tensor, k3: tl.tensor,
+    out3: tl.tensor, out3_row: tl.tensor, n3: tl.tensor, bias3: tl.tensor,
     out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
     residual: tl.tensor, residual_row: tl.tensor, residual_column: tl.tensor,
     bias: tl.tensor, bias_stride: tl.tensor, up_bias: tl.tensor, up_bias_stride: tl.tensor,
-    pre: tl.tensor, up: tl.tensor, d_up: tl.tensor, hidden: tl.tensor, sums: tl.tensor,
+    pre: tl.tensor, up: tl.tensor, d_up: tl.tensor, hidden: tl.tensor, pitch: tl.tensor, sums: tl.tensor,
     ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, DTYPE: tl.constexpr, TMA_OUT: tl.constexpr,
     TMA_IN: tl.constexpr, A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    M_DIVISOR: tl.constexpr, K_DIVISOR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr, SUBTILES: tl.constexpr,
 ) -> None:
+    # A tensor's sides are powers of two, so a tile of 96 columns is one of 64 and a tail of 32.
+    TAIL: tl.constexpr = 0 if b_tail is None else BLOCK_N // 3
+    HEAD: tl.constexpr = BLOCK_N - TAIL
+    PIECES: tl.constexpr = SUBTILES * HEAD // BLOCK_N
+    m = m // M_DIVISOR * M_DIVISOR  # the same number, now known to allow wide loads
+    n_starts, k_starts = _starts(n, n2, n3, BLOCK_N), _starts(k, k2, k3, BLOCK_K)
     tiles_m = tl.cdiv(m, BLOCK_M)
-    tiles_n = tl.cdiv(n, BLOCK_N)
+    tiles_n = n_starts[2]
     tiles = tiles_m * tiles_n
     jobs = tiles if partials is None else tiles * splits
     tl.assume(k_steps > 0)  # or the flattened loop holds the epilogue twice
@@ -58,41 +113,63 @@ def gemm(
     # With two accumulators, a flattened loop clears them while a wgmma is in flight, and ptxas serialises it.
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=TMA_IN and b_up is None):
         tile_m, tile_n = _corner(job if partials is None else job % tiles, tiles_m, tiles_n, GROUP_M)
-        row, column = tile_m * BLOCK_M, tile_n * BLOCK_N
+        row, column = tile_m * BLOCK_M, _within(tile_n, n_starts, n2, n3) * BLOCK_N
+        width = _choose(tile_n, n_starts, n, n2, n3)
         first_step = 0 if partials is None else job // tiles * k_steps
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        up_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(k_steps):
-            depth = (first_step + step) * BLOCK_K
-            left = read((a, a_row, a_column), (m, k), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
-            right = read((b, b_row, b_column), (k, n), depth, column, BLOCK_K, BLOCK_N, TMA_IN, B_TRANSPOSED)
-            left = _rounded(left, PRECISION)
+        acc = tl.zeros((BLOCK_M, HEAD), tl.float32)
+        up_acc = tl.zeros((BLOCK_M, HEAD), tl.float32)
+        tail_acc = tl.zeros((BLOCK_M, HEAD // 2), tl.float32)
+        up_tail_acc = tl.zeros((BLOCK_M, HEAD // 2), tl.float32)
+        for count in range(k_steps):
+            step = first_step + count
+            depth = _within(step, k_starts, k2, k3) * BLOCK_K
+            length = _choose(step, k_starts, k, k2, k3) // K_DIVISOR * K_DIVISOR
+            weight = _pick(tile_n, n_starts, b, b2, b3) if k2 is None else _pick(step, k_starts, b, b2, b3)
+            source = (_pick(step, k_starts, a, a2, a3), _choose(step, k_starts, a_row, a2_row, a3_row), a_column)
+            left = _rounded(read(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED), PRECISION)
+            shape = (length, width)
+            right = read((weight, b_row, b_column), shape, depth, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED)
             if b_up is not None:
-                other = read((b_up, b_row, b_column), (k, n), depth, column, BLOCK_K, BLOCK_N, TMA_IN, B_TRANSPOSED)
+                other = read((b_up, b_row, b_column), shape, depth, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED)
                 up_acc = tl.dot(left, _rounded(other, PRECISION), up_acc, input_precision=PRECISION)
             acc = tl.dot(left, _rounded(right, PRECISION), acc, input_precision=PRECISION)
+            if b_tail is not None:
+                tail = read((b_tail, b_row, b_column), shape, depth, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED)
+                tail_acc = tl.dot(left, _rounded(tail, PRECISION), tail_acc, input_precision=PRECISION)
+                tail = read(
+                    (b_up_tail, b_row, b_column), shape, depth, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED
+                )
+                up_tail_acc = tl.dot(left, _rounded(tail, PRECISION), up_tail_acc, input_precision=PRECISION)
 
         finished += tl.num_programs(0)
         tile_m, tile_n = _corner(finished if partials is None else finished % tiles, tiles_m, tiles_n, GROUP_M)
-        row, column = tile_m * BLOCK_M, tile_n * BLOCK_N
+        row, column = tile_m * BLOCK_M, _within(tile_n, n_starts, n2, n3) * BLOCK_N
         for piece in tl.static_range(SUBTILES):
             start = column + piece * (BLOCK_N // SUBTILES)
+            if piece < PIECES:
+                product, up_product = subtile(acc, piece, PIECES), subtile(up_acc, piece, PIECES)
+            else:
+                product = subtile(tail_acc, piece - PIECES, SUBTILES - PIECES)
+                up_product = subtile(up_tail_acc, piece - PIECES, SUBTILES - PIECES)
             if partials is None:
                 apply_epilogue(
-                    subtile(acc, piece, SUBTILES), None if b_up is None else subtile(up_acc, piece, SUBTILES),
-                    (m, n), row, start, (out, out_row, out_column), (residual, residual_row, residual_column),
-                    (bias, bias_stride, up_bias, up_bias_stride), (pre, up, d_up, hidden), sums,
-                    ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
+                    product, None if b_up is None else up_product,
+                    (m, _choose(tile_n, n_starts, n, n2, n3)), row, start,
+                    (_pick(tile_n, n_starts, out, out2, out3), _choose(tile_n, n_starts, out_row, out2_row, out3_row),
+                     out_column),
+                    (residual, residual_row, residual_column),
+                    (None if bias is None else _pick(tile_n, n_starts, bias, bias2, bias3), bias_stride, up_bias,
+                     up_bias_stride),
+                    (pre, up, d_up, hidden, pitch), sums, ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
                 )
             else:
                 layer = (finished // tiles).to(tl.int64)
-                write((partials + layer * m * n, n, 1), (m, n), row, start, subtile(acc, piece, SUBTILES))
+                write((partials + layer * m * n, n, 1), (m, n), row, start, product)
                 if b_up is not None:
-                    layer += splits
-                    write((partials + layer * m * n, n, 1), (m, n), row, start, subtile(up_acc, piece, SUBTILES))
+                    write((partials + (layer + splits) * m * n, n, 1), (m, n), row, start, up_product)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["m", "splits"])
 def finish(
     partials: tl.tensor, way_stride: tl.tensor, split_stride: tl.tensor,
     row_stride: tl.tensor, column_stride: tl.tensor,
@@ -100,7 +177,7 @@ def finish(
     out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
     residual: tl.tensor, residual_row: tl.tensor, residual_column: tl.tensor,
     bias: tl.tensor, bias_stride: tl.tensor, up_bias: tl.tensor, up_bias_stride: tl.tensor,
-    pre: tl.tensor, up: tl.tensor, d_up: tl.tensor, hidden: tl.tensor, sums: tl.tensor,
+    pre: tl.tensor, up: tl.tensor, d_up: tl.tensor, hidden: tl.tensor, pitch: tl.tensor, sums: tl.tensor,
     ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, DTYPE: tl.constexpr, TMA_OUT: tl.constexpr,
     GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
@@ -119,7 +196,7 @@ def finish(
         apply_epilogue(
             acc, up_acc if GATED else None,
             (m, n), row, column, (out, out_row, out_column), (residual, residual_row, residual_column),
-            (bias, bias_stride, up_bias, up_bias_stride), (pre, up, d_up, hidden), sums,
+            (bias, bias_stride, up_bias, up_bias_stride), (pre, up, d_up, hidden, pitch), sums,
             ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
         )
 # fmt: on

@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm with the residual add fused in. A program holds whole rows; the matrices are contiguous."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_triton.kernels.config import cdiv
-from tp_triton.kernels.device import card_of, launching_on
+from tp_triton.kernels.device import card_of
+from tp_triton.kernels.launcher import launch
 from tp_triton.kernels.tile import read, read_vector, write, write_sums
 
 MAX_WIDTH = 65536
+_SUM_TILE = (64, 32)
 
 
 @triton.jit
@@ -65,6 +68,21 @@ def norm_backward(
         write((dx, n, 1), (m, n), row, 0, grad)
     write_sums(sums, tl.program_id(0), n, 0, d_weight)
     write_sums(sums, tl.num_programs(0) + tl.program_id(0), n, 0, d_bias)
+
+
+@triton.jit(do_not_specialize=["m"])
+def norm_sums(
+    sums: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor, m: tl.tensor, n: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:
+    """Adds up the `[2, m, n]` that the programs of `norm_backward` left, and rounds each gradient to its own dtype."""
+    column, grads = tl.program_id(0) * COLUMNS, (d_weight, d_bias)
+    for which in tl.static_range(2):
+        if grads[which] is not None:
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for row in range(0, m, ROWS):
+                total += read((sums + m.to(tl.int64) * n * which, n, 1), (m, n), row, column, ROWS, COLUMNS)
+            write((grads[which], 0, 1), (1, n), 0, column, tl.sum(total, 0)[None, :])
 # fmt: on
 
 
@@ -80,23 +98,29 @@ def launch_norm(
 ) -> None:
     """`out = norm(x)`; or, with a branch, `total = x + branch` and `out = norm(total)`."""
     rows, columns, warps = _tiling(x.shape[1])
-    with launching_on(x.device):
-        grid = (cdiv(len(x), rows),)
-        norm[grid](x, branch, total, weight, bias, out, *x.shape, eps, centre, rows, columns, num_warps=warps)
+    arguments = x, branch, total, weight, bias, out, *x.shape, eps, centre, rows, columns
+    launch(norm, cdiv(len(x), rows), x.device, *arguments, num_warps=warps)
 
 
 def launch_norm_backward(
-    d_out: Tensor, x: Tensor, weight: Tensor, d_skip: Tensor | None, dx: Tensor, eps: float, centre: bool, sms: int
-) -> Tensor:
-    """`dx` is the norm's input gradient plus `d_skip`. Returns the weight's and the bias's gradients, fp32 `[2, n]`."""
-    rows, columns, warps = _tiling(x.shape[1])
+    d_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    d_skip: Tensor | None,
+    dx: Tensor,
+    d_parameters: Sequence[Tensor | None],
+    eps: float,
+    centre: bool,
+    sms: int,
+) -> None:
+    """`dx` is the norm's input gradient plus `d_skip`. `d_parameters` are the weight's and the bias's, if wanted."""
+    (rows, columns, warps), width = _tiling(x.shape[1]), x.shape[1]
     programs = max(1, min(cdiv(len(x), rows), card_of(x.device).most_blocks(sms, 2)))
-    sums = x.new_empty((2, programs, x.shape[1]), dtype=torch.float32)
-    with launching_on(x.device):
-        norm_backward[(programs,)](
-            d_out, x, weight, d_skip, dx, sums, *x.shape, eps, centre, rows, columns, num_warps=warps
-        )
-    return sums.sum(1)
+    sums = x.new_empty((2, programs, width), dtype=torch.float32)
+    arguments = d_out, x, weight, d_skip, dx, sums, *x.shape, eps, centre, rows, columns
+    launch(norm_backward, programs, x.device, *arguments, num_warps=warps)
+    if any(grad is not None for grad in d_parameters):
+        launch(norm_sums, cdiv(width, _SUM_TILE[1]), x.device, sums, *d_parameters, programs, width, *_SUM_TILE)
 
 
 def _tiling(width: int) -> tuple[int, int, int]:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def group_named(name: str) -> dist.ProcessGroup:
@@ -178,8 +179,22 @@ def _lower_in_order(op: Any, *arguments: Any) -> Any:
     return result
 
 
-def profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+class Watcher(TorchDispatchMode):
+    """Sees each PyTorch op. Unlike its base, it does not import the compiler to keep it away."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def mutates(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+# These are read at every call of a layer, so they are not wrapped.
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+fp32_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
 def transforming() -> bool:

@@ -27,7 +27,10 @@ class GemmChoice(NamedTuple):
     def __str__(self) -> str:
         p = self.problem
         how = f"{self.backend} {self.config} on {self.sms} SMs" if self.config else self.backend
-        return f"  gemm {p.m}x{p.n}x{p.k} {p.layout} {p.dtype} {p.epilogue}: {how} ({self.reason})"
+        n, k = (
+            f"({'+'.join(map(str, parts))})" if parts else size for size, parts in ((p.n, p.widths), (p.k, p.depths))
+        )
+        return f"  gemm {p.m}x{n}x{k} {p.layout} {p.dtype} {p.epilogue}: {how} ({self.reason})"
 
 
 class Collective(NamedTuple):

@@ -13,6 +13,7 @@ from torch import Tensor
 from tp_triton import trace
 from tp_triton.comm import agreement, collectives, nccl
 from tp_triton.comm.health import Health
+from tp_triton.kernels.launcher import this_thread, unrepeatable
 from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.work import Kind
 
@@ -26,12 +27,22 @@ class Link:
     serial = False  # if true, no transfer runs beside compute: the baseline that overlap is measured against
 
     def __init__(self, group: dist.ProcessGroup | None, profile: Profile) -> None:
+        self.replays: dict[Any, Any] = {}  # of the group's layers, for `compute.replay`
         self.group, self.profile = group, profile
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.health: Health | None = None
         self.capped: dist.ProcessGroup | None = None  # for transfers beside compute, where the group is NCCL's
         self._device = torch.device("cpu")
         self._compared_slices = False
+
+    @property
+    def profile(self) -> Profile:
+        return self._profile
+
+    @profile.setter
+    def profile(self, profile: Profile) -> None:
+        self._profile = profile
+        self.replays.clear()
 
     def connect(self, device: torch.device) -> None:
         """A collective, for a link to real peers."""
@@ -50,6 +61,7 @@ class Link:
             self.profile = replace(profile, source=source, link_sms=sms, confirmed=())
 
     def close(self) -> None:
+        self.replays.clear()
         communicator, self.capped = self.capped, None
         if communicator is not None:  # a broken group's last transfers never end, and shutting down waits for them
             communicator.abort() if self.health and self.health.broken else communicator.shutdown()
@@ -88,6 +100,8 @@ class Link:
 
     def run(self, kind: Kind, out: Tensor, source: Tensor | None = None) -> Tensor:
         """Runs the collective at full width, and waits for it."""
+        if this_thread.watcher is not None:
+            return this_thread.watcher.call(self.run, kind, out, source)
         if work := self.start(kind, out, out if source is None else source):
             work.wait()
         return out
@@ -117,6 +131,7 @@ class Link:
             return
         else:
             self._compared_slices = True
+        unrepeatable()
         self.health.step()
         everyone = agreement.exchange(self.group, {name: str(fact) for name, fact in facts.items()}, what, self._watch)
         for name in dict.fromkeys(name for theirs in everyone for name in theirs):

@@ -1,6 +1,6 @@
 """The one place that chooses between the Triton kernels and their PyTorch fallbacks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tp_triton import private
 from tp_triton.compute import fallback
-from tp_triton.kernels import dropout, launch, norm
+from tp_triton.kernels import dropout, launch, norm, rotary
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.interpreter import INTERPRETED
@@ -22,7 +22,8 @@ class Backend(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     activation_backward: Callable[[Tensor, Tensor, Epilogue], None]
     norm: Callable[..., None]
-    norm_backward: Callable[..., Tensor]
+    norm_backward: Callable[..., None]
+    rotary: Callable[..., None]
     dropout: Callable[[Tensor, Tensor, Tensor, float, float], None]
 
 
@@ -32,13 +33,14 @@ def _norm_backward(
     weight: Tensor,
     d_skip: Tensor | None,
     dx: Tensor,
+    d_parameters: Sequence[Tensor | None],
     eps: float,
     centre: bool,
     spare_sms: int = 0,
-) -> Tensor:
+) -> None:
     """Persistent, like the GEMM, so it leaves the same SMs free."""
     sms = max(1, card_of(x.device).sms - spare_sms - private.sm_carveout())
-    return norm.launch_norm_backward(d_out, x, weight, d_skip, dx, eps, centre, sms)
+    norm.launch_norm_backward(d_out, x, weight, d_skip, dx, d_parameters, eps, centre, sms)
 
 
 TRITON = Backend(
@@ -47,6 +49,7 @@ TRITON = Backend(
     lambda grad, out, epilogue: launch.launch_finish(grad[None, None], out, epilogue, grad.dtype),
     norm.launch_norm,
     _norm_backward,
+    rotary.launch_rotary,
     dropout.launch_dropout,
 )
 FALLBACK = Backend(
@@ -55,6 +58,7 @@ FALLBACK = Backend(
     fallback.activation_backward,
     fallback.norm,
     fallback.norm_backward,
+    fallback.rotary,
     fallback.dropout,
 )
 ON_CPU = TRITON if INTERPRETED else FALLBACK

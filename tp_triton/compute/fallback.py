@@ -3,11 +3,14 @@
 Products are written with `out=`, which autocast leaves alone.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.launch import Joined
 
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
@@ -41,7 +44,20 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, into
     return out
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None) -> None:
+def matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None, joined: Sequence[Joined] = ()) -> None:
+    terms = [(part.a, part.b) for part in joined if part.a is not None]
+    if terms and a.itemsize == 2 and (a.is_cpu or out.itemsize > 2):  # in one product, so that the sum is rounded once
+        lefts, rights = zip((a, b), *terms)
+        a, b, terms = torch.cat(lefts, 1), torch.cat(rights), []
+    _matmul(a, b, out, e, b_up)
+    for left, right in terms:
+        torch.addmm(out, left, right, out=out) if out.dtype == a.dtype else out.add_(left @ right)
+    for part in joined:
+        if part.out is not None:
+            _product(a, part.b, part.bias, a.dtype, part.out)
+
+
+def _matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None) -> None:
     dtype = out.dtype if out.itemsize > a.itemsize else a.dtype  # a wider output must not be rounded on its way there
     if e.backward:
         return activation_backward(_product(a, b, None, dtype, None), out, e)
@@ -98,17 +114,40 @@ def norm_backward(
     weight: Tensor,
     d_skip: Tensor | None,
     dx: Tensor,
+    d_parameters: Sequence[Tensor | None],
     eps: float,
     centre: bool,
     spare_sms: int = 0,
-) -> Tensor:
+) -> None:
     unit, scale = _standardise(x, eps, centre)
     d_out = d_out.to(unit.dtype)
     grad = d_out * weight
     along = (grad * unit).mean(1, keepdim=True)
     grad = ((grad - grad.mean(1, keepdim=True) if centre else grad) - unit * along) * scale
     dx.copy_(grad if d_skip is None else grad + d_skip)
-    return torch.stack([(d_out * unit).sum(0), d_out.sum(0)])
+    for wanted, terms in zip(d_parameters, (d_out * unit, d_out)):
+        if wanted is not None:
+            wanted.copy_(terms.sum(0))
+
+
+def rotary(
+    q: Tensor,
+    k: Tensor,
+    q_out: Tensor,
+    k_out: Tensor,
+    positions: Tensor | None,
+    length: int,
+    head_dim: int,
+    theta: float,
+    direction: int,
+) -> None:
+    places = torch.arange(len(q), device=q.device) % length if positions is None else positions.flatten()
+    rates = theta ** (-torch.arange(0, head_dim, 2, device=q.device, dtype=torch.float64) / head_dim)
+    angles, wide = (direction * places)[:, None, None] * rates, torch.promote_types(q.dtype, torch.float32)
+    cos, sin = angles.cos().to(wide), angles.sin().to(wide)
+    for x, out in ((q, q_out), (k, k_out)):
+        first, second = x.unflatten(1, (x.shape[1] // head_dim, 2, head_dim // 2)).unbind(2)
+        out.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], 2).flatten(1))
 
 
 def dropout(x: Tensor, out: Tensor, seed: Tensor, p: float, scale: float) -> None:

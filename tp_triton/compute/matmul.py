@@ -1,7 +1,7 @@
 """The one door to a GEMM. It looks a configuration up, and never times one."""
 
 import warnings
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +12,18 @@ from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
 from tp_triton import private, trace
-from tp_triton.compute import fallback
-from tp_triton.compute.backend import FALLBACK, backend_for, dry_runs
+from tp_triton.compute import fallback, replay
+from tp_triton.compute.backend import FALLBACK, TRITON, backend_for, dry_runs
+from tp_triton.compute.operands import Operands, arranged
 from tp_triton.kernels.config import Card, Config, Problem
 from tp_triton.kernels.device import INTERPRETER, card_of
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.kernels.launch import describe, launch_gemm
+from tp_triton.kernels.launch import Joined, describe, launch_gemm
 from tp_triton.kernels.tilings import defaults
 from tp_triton.schedule import tables
 
 PLAIN = Epilogue()
+replays: replay.Replays = {}  # of single GEMMs, for the layers' calls that have none of their own
 _uncompilable: set[tuple[Any, ...]] = set()  # Triton would try them again at every call
 
 
@@ -32,36 +34,52 @@ class _Choice(NamedTuple):
 
 
 def matmul(
-    a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN, b_up: Tensor | None = None, spare_sms: int = 0
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    epilogue: Epilogue = PLAIN,
+    b_up: Tensor | None = None,
+    spare_sms: int = 0,
+    joined: tuple[Joined, ...] = (),
 ) -> None:
-    """`out = epilogue(a @ b, a @ b_up)`, leaving `spare_sms` SMs to the link, besides PyTorch's carve-out."""
+    """`out = epilogue(a @ b, a @ b_up)`, leaving `spare_sms` SMs to the link, besides PyTorch's carve-out.
+
+    Where weights are `joined`, none of them is empty.
+    """
     if not out.numel():
         return
     if dry_runs and a.is_meta:
-        dry_runs[-1].append((a, b, out, epilogue, b_up, spare_sms))
-        return
-    backend = backend_for(a)
-    if backend is FALLBACK:
+        dry_runs[-1].append((a, b, out, epilogue, b_up, spare_sms, joined))
+    elif backend_for(a) is FALLBACK:
         if trace.open_traces:
-            trace.record(trace.GemmChoice(describe(a, b, epilogue, b_up), FALLBACK.name, None, 0, "CPU tensors"))
-        fallback.matmul(a, b, out, epilogue, b_up)
-        return
-    if b_up is not None and b_up.stride() != b.stride():  # the kernel takes one set of strides for the two
-        b, b_up = (weight.T.contiguous().T for weight in (b, b_up))
-    problem, card = describe(a, b, epilogue, b_up), card_of(a.device)
+            problem = describe(a, b, epilogue, b_up, joined)
+            trace.record(trace.GemmChoice(problem, FALLBACK.name, None, 0, "CPU tensors"))
+        fallback.matmul(a, b, out, epilogue, b_up, joined)
+    else:
+        fields = [a, b, out, b_up, *epilogue, *(field for part in joined for field in part)]
+        tensors = [field if isinstance(field, Tensor) else None for field in fields]
+        what = spare_sms, epilogue.activation, epilogue.backward, epilogue.padded
+        operands = Operands(a, b, epilogue, b_up, joined)
+        replay.run(replays, what, tensors, partial(_launch, operands, out, spare_sms))
+
+
+def _launch(operands: Operands, out: Tensor, spare_sms: int) -> list[Tensor]:
+    """It has no results but `out`."""
+    a, b, epilogue, b_up, joined = arranged(operands, card := card_of(out.device))
+    problem = describe(a, b, epilogue, b_up, joined)
     carveout = private.sm_carveout()
     sms = max(1, card.sms - spare_sms - carveout)
     for config, reason, table in _choices(problem, card, sms, tables.loaded()):
         if config is None:
             if out.dtype != a.dtype:  # cuBLAS was timed with an output of the operands' type
                 continue
-            fallback.matmul(a, b, out, epilogue, b_up)
+            fallback.matmul(a, b, out, epilogue, b_up, joined)
             trace.record(trace.GemmChoice(problem, "cublas", None, sms, reason))
-            return
+            return []
         if _uncompilable and table and (card, config, problem[3:]) in _uncompilable:
             continue
         try:
-            launch_gemm(a, b, out, epilogue, b_up, problem, config, sms)
+            launch_gemm(a, b, out, epilogue, b_up, problem, config, sms, joined)
         except OutOfResources:  # raised before anything is launched, and remembered by Triton
             continue
         except (TritonError, RuntimeError) as error:  # a compiler pass that fails raises the second
@@ -72,8 +90,8 @@ def matmul(
             continue
         if carveout:
             reason += f"; PyTorch's carve-out takes {carveout} SMs"
-        trace.record(trace.GemmChoice(problem, backend.name, config, sms, reason))
-        return
+        trace.record(trace.GemmChoice(problem, TRITON.name, config, sms, reason))
+        return []
     raise RuntimeError(f"no configuration for {problem} fits {card}")
 
 

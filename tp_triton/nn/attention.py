@@ -11,8 +11,9 @@ from tp_triton.nn.fusion import Part, may_fuse
 from tp_triton.nn.heads import Heads, HeadsIn, HeadsOut
 from tp_triton.nn.linear import project
 from tp_triton.ops import pairs
-from tp_triton.ops.attention import attend, rotate
+from tp_triton.ops.attention import attend
 from tp_triton.ops.checks import check_device, check_tensor, compute_dtype
+from tp_triton.ops.rotary import rotate
 
 
 class ParallelAttention(ParallelModule):
@@ -66,30 +67,48 @@ class ParallelAttention(ParallelModule):
         self.v_proj = HeadsIn(hidden_size, num_kv_heads, head_dim, used, **shared)
         self.o_proj = HeadsOut(num_heads, head_dim, hidden_size, **shared)
 
-    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None, *, position_ids: Tensor | None = None) -> Tensor:
         """`x` is `[batch, sequence, hidden]`. The mask covers the whole sequence, and applies on top of `causal`.
 
         It is `[batch, keys]`, `[queries, keys]`, or 4-D and broadcastable to `[batch, heads, queries, keys]`.
         True or 1 means attend; a floating-point mask is added to the scores.
-        """
-        return self.o_proj(self._attend(x, attention_mask))
 
-    def _attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        `position_ids` are the rotary positions of the whole sequence, `[batch, sequence]` or `[sequence]`. They mask
+        nothing: sequences that are packed into one row also need a mask that keeps them apart.
+        """
+        return self.o_proj(self._attend(x, attention_mask, position_ids))
+
+    def _attend(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> Tensor:
         """This rank's heads, `[batch, whole sequence, heads * head_dim]`."""
         check_tensor("the input", x)
         if x.dim() != 3:
             raise ValueError(f"attention takes [batch, sequence, hidden], not shape {list(x.shape)}")
         if mask is not None:
             mask = self._local_mask(x, mask)
+        if positions is not None:
+            self._check_positions(x, positions)
         layers = [self.q_proj, self.k_proj, self.v_proj]
         parts = [Part(name, layer, (HeadsIn,)) for name, layer in zip(("q_proj", "k_proj", "v_proj"), layers)]
-        stripes = project(x, layers) if may_fuse("Q, K and V", parts, self) else [layer(x) for layer in layers]
-        q, k, v = [s.unflatten(2, (s.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2) for s in stripes]
+        q, k, v = project(x, layers) if may_fuse("Q, K and V", parts, self) else [layer(x) for layer in layers]
         if self.rope_theta is not None:
-            q, k = rotate(q, k, self.rope_theta)
+            q, k = rotate(q, k, positions, self.head_dim, self.rope_theta)
+        q, k, v = [s.unflatten(2, (s.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2) for s in (q, k, v)]
         k, v = self.heads.match(k, 1), self.heads.match(v, 1)
         p = self.dropout if self.training else 0.0
         return attend(q, k, v, mask, p, self.causal, self.rank if self.group else None).transpose(1, 2).flatten(2)
+
+    def _check_positions(self, x: Tensor, positions: Tensor) -> None:
+        if self.rope_theta is None:
+            raise ValueError("position_ids would have no effect, since the layer was built without rope_theta")
+        check_tensor("position_ids", positions)
+        check_device(x, positions, "position_ids")
+        if positions.dtype not in (torch.int64, torch.int32):
+            raise TypeError(f"position_ids must be int64 or int32, not {positions.dtype}")
+        batch, length = x.shape[0], x.shape[1] * (self.ranks if self.sequence_parallel else 1)
+        if list(positions.shape) not in ([batch, length], [1, length], [length]):
+            raise ValueError(
+                f"position_ids {list(positions.shape)} must be [batch, whole sequence] = {[batch, length]}, or one row"
+            )
 
     def _local_mask(self, x: Tensor, mask: Tensor) -> Tensor:
         check_tensor("attention_mask", mask)

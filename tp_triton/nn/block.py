@@ -1,5 +1,6 @@
 """The pre-norm transformer block."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,9 +33,12 @@ class Norm(ShardedLayer):
     def _tensors(self) -> tensors.Norm:
         return tensors.Norm(self._local("weight"), self._local("bias"))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _run(self, x: Tensor, residual: bool) -> Sequence[Tensor]:
         scattered = self.sequence_parallel and self.ranks > 1
-        return norm.norm(x, self._tensors(), norm.Settings(self.group, scattered, self.eps, self.centre))
+        return norm.norm(x, self._tensors(), norm.Settings(self.group, scattered, self.eps, self.centre, residual))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._run(x, False)[0]
 
     def extra_repr(self) -> str:
         return f"{self.size}, {'layer' if self.centre else 'rms'}, eps={self.eps}"
@@ -102,12 +106,19 @@ class ParallelBlock(ParallelModule):
             *(mlp_parts(mlp.names, mlp._layers(), "mlp.") if isinstance(mlp, FusedMLP) else ()),
         ]
 
-    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None, *, position_ids: Tensor | None = None) -> Tensor:
+        """The arguments are those of `ParallelAttention.forward`."""
         if not may_fuse("block", self._parts(), self):
-            x = x + self.attn(self.norm1(x), attention_mask)
+            positions = {} if position_ids is None else {"position_ids": position_ids}  # a wrapper may not take them
+            x = x + self.attn(self.norm1(x), attention_mask, **positions)
             return x + self.mlp(self.norm2(x))
         o_proj, norm2, mlp = self.attn.o_proj, self.norm2, self.mlp
         parallel = self._parallel(o_proj._width(), mlp._layers()[-1]._width())
         settings = block.Settings(parallel, mlp.activation, norm2.eps, norm2.centre)
         weights = tensors.Block(o_proj._tensors(), norm2._tensors(), mlp._weights())
-        return block.block(x, self.attn._attend(self.norm1(x), attention_mask), weights, settings)
+        trains = torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad
+        if trains and may_fuse("norm1 and the residual", [Part("norm1", self.norm1, (Norm,))], self):
+            normed, x = self.norm1._run(x, residual=True)
+        else:
+            normed = self.norm1(x)
+        return block.block(x, self.attn._attend(normed, attention_mask, position_ids), weights, settings)

@@ -11,17 +11,6 @@ from tp_triton.ops.dropout import draw_seed, seeded
 from tp_triton.ops.library import register
 
 
-def rotate(q: Tensor, k: Tensor, theta: float) -> list[Tensor]:
-    """Rotary positions from 0, pairing feature i with i + head_dim / 2, as Hugging Face's Llama does."""
-    length, half = q.shape[-2], q.shape[-1] // 2
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    rates = theta ** (-torch.arange(half, device=q.device, dtype=dtype) / half)
-    angles = torch.arange(length, device=q.device, dtype=dtype)[:, None] * rates
-    cos, sin = angles.cos(), angles.sin()
-    halves = [(x[..., :half], x[..., half:]) for x in (q, k)]
-    return [torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(q.dtype) for a, b in halves]
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, rank: int | None) -> Tensor:
     """With a `rank`, dropout differs from the other ranks'."""
     seed = draw_seed("cpu", rank) if p and rank is not None else None  # by every rank, so that they stay in step

@@ -67,11 +67,12 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     }
     flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
     (attended,) = flow.tokens.to_gathered_order([inputs.attended])
+    o_weight, inner = flow.readable(block.o_proj.weight), mlp.readable(flow, block.mlp)
 
     def program(chunk: Chunk) -> Program:
         out = take(y, chunk.held)
         branch = out.new_empty(out.shape, dtype=flow.reduce_dtype)
-        products = [(take(attended, chunk.rows), block.o_proj.weight.t())]
+        products = [(take(attended, chunk.rows), o_weight.t())]
         yield from flow.reduce(products, branch, block.o_proj.bias, needed=Needed.NEXT)
         if saved is None:
             h, normed = torch.empty_like(out), attended.new_empty(out.shape)
@@ -79,7 +80,7 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
             h, normed = take(matrix(saved.h), chunk.held), take(matrix(saved.normed), chunk.held)
         backend_for(x).norm(take(x, chunk.held), scale, shift, normed, settings.eps, settings.centre, branch, h)
         shards = None if saved is None else saved.mlp
-        steps = mlp.forward_steps(flow, chunk, mlp.Inputs(normed, block.mlp), settings.activation, shards, out, skip=h)
+        steps = mlp.forward_steps(flow, chunk, mlp.Inputs(normed, inner), settings.activation, shards, out, skip=h)
         del branch, normed
         yield from steps
 
@@ -103,7 +104,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
     row.run_backward(flow, projection, dh.to(normed.dtype), d_projection)
 
 
-OP = define("block", allocate, forward, backward)
+OP = define("block", allocate, forward, backward, repeatable=True)
 flops.count(
     OP, describe, lambda inputs: [(inputs.attended, inputs.block.o_proj.weight), *mlp.operands(True, inputs.block.mlp)]
 )

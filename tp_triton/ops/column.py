@@ -1,6 +1,7 @@
 """Column-parallel projections of one input: `x [..., hidden]` to a shard `[..., width]` for each `Linear`.
 
-The projections share one gather forward and one reduction backward.
+Up to three projections share one gather and one GEMM forward. Their terms of the input's gradient share one GEMM and one
+reduction.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from tp_triton.comm.pipeline import Program
 from tp_triton.compute.backend import backend_for
+from tp_triton.compute.operands import readable
 from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.launch import Joined
 from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast, check_activation, check_input, check_tensor
 from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradient
@@ -73,12 +76,15 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
     outs, restore = flow.tokens.in_gathered_order(results)
     pre = None if saved is None or saved.pre is None else matrix(saved.pre)
+    weights = [(flow.readable(weight).t(), bias) for weight, bias in linears]
 
     def program(chunk: Chunk) -> Program:
         gathered = yield from flow.gather(take(x, chunk.held))
-        for (weight, bias), out in zip(linears, outs):
+        pieces = [take(out, chunk.rows) for out in outs]
+        parts = [Joined(weight, out=out, bias=bias) for (weight, bias), out in zip(weights, pieces) if out.numel()]
+        for b, _, out, bias in parts[:1]:
             epilogue = Epilogue(settings.activation, bias, pre=take_any(pre, chunk.rows))
-            flow.matmul(gathered, weight.t(), take(out, chunk.rows), epilogue)
+            flow.matmul(gathered, b, out, epilogue, joined=tuple(parts[1:]))
 
     flow.run(program)
     restore()
@@ -93,6 +99,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
     grads = flow.tokens.to_gathered_order(grads)
     if saved.pre is not None:
         grads = [_through_activation(grads[0], matrix(saved.pre), settings.activation, d_linears[0].bias)]
+    grads = [readable(grad, x.shape[1]) for grad in grads]  # each is an operand of two GEMMs
     needs_x = any(d_linear.weight is not None for d_linear in d_linears)
     whole_x = flow.for_gathering(x) if needs_x else x
 
@@ -128,6 +135,7 @@ OP = define(
     backward,
     sends_forward=lambda settings: settings.parallel.scattered,
     count_results=lambda inputs: len(inputs.linears),
+    repeatable=True,
 )
 flops.count(OP, describe, lambda inputs: [(inputs.x, linear.weight) for linear in inputs.linears])
 

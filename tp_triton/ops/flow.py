@@ -8,7 +8,10 @@ from torch import Tensor
 from tp_triton.comm.link import Link
 from tp_triton.comm.pipeline import Pipeline, Program, Transfer
 from tp_triton.compute.matmul import PLAIN, matmul
+from tp_triton.compute.operands import readable
 from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.launch import Joined
+from tp_triton.kernels.launcher import unrepeatable
 from tp_triton.ops.tokens import Chunk, Tokens
 from tp_triton.schedule.work import Needed
 
@@ -33,14 +36,28 @@ class Flow:
         gathers_for_weights = self.scattered and weights is not None
         overlaps = len(self.tokens.chunks) > 1 or beside or gathers_for_weights
         serial = self.link.ranks == 1 or self.link.serial or not overlaps
+        if len(self.tokens.chunks) > 1 or not serial:  # a replay has one stream, and would hold every chunk's memory
+            unrepeatable()
         run = self.pipeline.run_serial if serial else self.pipeline.run
         run([program(chunk) for chunk in self.tokens.chunks], beside)
         for step in after:
             step()
 
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue = PLAIN, b_up: Tensor | None = None) -> None:
+    def matmul(
+        self,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        epilogue: Epilogue = PLAIN,
+        b_up: Tensor | None = None,
+        joined: tuple[Joined, ...] = (),
+    ) -> None:
         shared = self.pipeline.before_gemm() and _shares_sms(a)
-        matmul(a, b, out, epilogue, b_up, self.link.profile.link_sms if shared else 0)
+        matmul(a, b, out, epilogue, b_up, self.link.profile.link_sms if shared else 0, joined)
+
+    def readable(self, weight: Tensor) -> Tensor:
+        """A weight as all of the call's chunks should read it."""
+        return readable(weight, self.tokens.total)
 
     def for_gathering(self, held: Tensor) -> Tensor:
         """Where all ranks' rows of `held` will be, once `gather` has been given each chunk of it."""
@@ -73,10 +90,8 @@ class Flow:
         # Inside a 16-bit partial, the residual would be rounded again at every rank.
         skip_inside = alone or (not self.scattered and partial.itemsize > 2)
         epilogue = Epilogue(bias=bias, residual=skip if skip_inside else None) if first else PLAIN
-        while products:
-            self.matmul(*products.pop(), partial, epilogue)
-            if products:
-                epilogue = Epilogue(residual=partial)
+        self._add_up(products, partial, epilogue)
+        products.clear()
         if alone:
             return
         total = partial
@@ -87,3 +102,7 @@ class Flow:
             torch.add(skip, total, out=out)
         elif total is not out:
             out.copy_(total)
+
+    def _add_up(self, products: list[tuple[Tensor, Tensor]], out: Tensor, epilogue: Epilogue) -> None:
+        first, *others = [(a, b) for a, b in products if len(b)] or products[:1]
+        self.matmul(*first, out, epilogue, joined=tuple(Joined(b, a) for a, b in others))

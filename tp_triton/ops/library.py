@@ -11,6 +11,7 @@ even where uneven shards give them different graphs to compile.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
@@ -19,7 +20,7 @@ from torch import Tensor
 from tp_triton import private
 from tp_triton.comm.agreement import debugging
 from tp_triton.comm.groups import report_failure
-from tp_triton.ops import flat
+from tp_triton.ops import flat, repeats
 
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Settings = TypeVar("Settings", bound=tuple[Any, ...])
@@ -47,7 +48,13 @@ def define(
     backward: Callable[[Inputs, Settings, Saved, Results, Inputs], None],
     sends_forward: Callable[[Settings], bool] = lambda settings: True,
     count_results: Callable[[Inputs], int] = lambda inputs: 1,
+    returns_input: Callable[[Settings], bool] = lambda settings: False,
+    repeatable: bool = False,
 ) -> Op[Inputs, Settings]:
+    """With `returns_input`, the first input follows the results, and its gradient follows theirs in `grads`.
+
+    A `repeatable` layer reads no tensor's values on the host, so its calls can be replayed.
+    """
     hints = get_type_hints(backward)
     inputs_type, settings_type, saved_type = hints["inputs"], hints["settings"], hints["saved"]
 
@@ -61,12 +68,13 @@ def define(
     def run_forward(tensors: list[Any], save: bool, *fields: Any) -> list[Tensor]:
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
             raise NotImplementedError("an exported tp-triton layer has no backward: run it under torch.no_grad()")
-        return allocated(tensors, save, *fields, run=True)
+        call = partial(allocated, tensors, save, *fields, run=True)
+        return repeats.run((name, save), fields, tensors, call) if repeatable else call()
 
     def new_gradients(grads: Results, tensors: list[Any], kept: Results, needs: list[bool], *_: Any) -> list[Tensor]:
         return [empty_like(tensor) for tensor, need in zip(tensors, needs) if need]
 
-    def run_backward(
+    def gradients(
         grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
     ) -> list[Tensor]:
         inputs, settings = flat.unflatten(inputs_type, tensors), flat.unflatten(settings_type, fields)
@@ -80,11 +88,17 @@ def define(
         backward(inputs, settings, saved, grads, flat.like(inputs, _spread(wanted, needs)))
         return wanted
 
+    def run_backward(
+        grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
+    ) -> list[Tensor]:
+        call, what = partial(gradients, grads, tensors, kept, needs, again, *fields), (name, len(grads), again, *needs)
+        return repeats.run(what, fields, [*grads, *tensors, *kept], call) if repeatable else call()
+
     def run_directly(inputs: Inputs, settings: Settings, train: bool) -> None:
         tensors, fields, count = flat.flatten(inputs), flat.flatten(settings), count_results(inputs)
         outputs = allocated(tensors, train, *fields, run=True)
         if train:
-            run_backward(outputs[:count], tensors, outputs[count:], [t is not None for t in tensors], False, *fields)
+            gradients(outputs[:count], tensors, outputs[count:], [t is not None for t in tensors], False, *fields)
 
     settings_schema = flat.schema(settings_type)
     forward_op = register_on_group(
@@ -104,7 +118,7 @@ def define(
             outputs = op(list(tensors), not call.again, *call.fields)
             ctx.call = call
             ctx.save_for_backward(*tensors, *outputs[call.results :])
-            return tuple(outputs[: call.results])
+            return *outputs[: call.results], *[x.view_as(x) for x in tensors[: call.returned]]
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,14 +131,16 @@ def define(
     def apply(inputs: Inputs, settings: Settings) -> Results:
         refuse_transforms()
         tensors, fields = flat.flatten(inputs), flat.flatten(settings)
+        needs = [tensor is not None and tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
+        returned = int(returns_input(settings))
+        if repeatable and not any(needs) and (results := repeats.attempt((name, False), fields, tensors)):
+            return results + tensors[:returned]
         ordered = bool(fields[0]) and (sends_forward(settings) or debugging())
-        if torch.is_grad_enabled():
-            needs = [tensor is not None and tensor.requires_grad for tensor in tensors]
-            if any(needs):
-                # A compiled checkpoint cannot repeat an ordered op, so the op saves nothing and repeats itself.
-                again = ordered and torch.compiler.is_dynamo_compiling() and private.compiling_a_checkpoint()
-                return Layer.apply(_Call(fields, needs, count_results(inputs), ordered, again), *tensors)
-        return (forward_op.ordered if ordered else forward_op.default)(tensors, False, *fields)
+        if not any(needs):
+            return (forward_op.ordered if ordered else forward_op.default)(tensors, False, *fields) + tensors[:returned]
+        # A compiled checkpoint cannot repeat an ordered op, so the op saves nothing and repeats itself.
+        again = ordered and torch.compiler.is_dynamo_compiling() and private.compiling_a_checkpoint()
+        return Layer.apply(_Call(fields, needs, count_results(inputs), returned, ordered, again), *tensors)
 
     return Op(apply, name, inputs_type, settings_type, run_directly)
 
@@ -133,6 +149,7 @@ class _Call(NamedTuple):
     fields: list[Any]  # the flattened settings
     needs: list[bool]  # which inputs get a gradient
     results: int
+    returned: int  # how many of the inputs follow them
     ordered: bool
     again: bool  # backward runs the forward pass first
 

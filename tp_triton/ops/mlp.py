@@ -6,11 +6,11 @@ Training saves `x` and the shards from before the activation. Backward rebuilds 
 from math import prod
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tp_triton.comm.pipeline import Program
 from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.pitch import new_matrix, pitch_for
 from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast, check_activation, check_input
 from tp_triton.ops.flow import Flow
@@ -33,15 +33,27 @@ class Settings(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """`[tokens, width]`, in gathered order."""
+    """`[tokens, width]`, in gathered order. Rows are padded where TMA needs it."""
 
     pre: Tensor  # the activation's argument
     up: Tensor | None  # what the activation is multiplied by
 
 
 def new_saved(x: Tensor, mlp: MLP, slices: int) -> Saved:
-    pre = mlp.first.weight.new_empty((prod(x.shape[:-1]) * slices, mlp.first.weight.shape[0]))
-    return Saved(pre, None if mlp.up is None else torch.empty_like(pre))
+    weight, tokens = mlp.first.weight, prod(x.shape[:-1]) * slices
+    pre = new_matrix(weight, tokens, weight.shape[0])
+    return Saved(pre, None if mlp.up is None else new_matrix(weight, *pre.shape))
+
+
+def _as_saved(saved: Saved) -> Saved:
+    """A hook that packs saved tensors may have changed their strides, which the epilogue's other shards share."""
+    strides = pitch_for(saved.pre.shape[1], saved.pre.dtype), 1
+    return Saved._make(t if t is None or t.stride() == strides else new_matrix(t, *t.shape).copy_(t) for t in saved)
+
+
+def readable(flow: Flow, mlp: MLP) -> MLP:
+    """A shard of odd width gives the output layer's weight rows that TMA refuses."""
+    return mlp._replace(out=mlp.out._replace(weight=flow.readable(mlp.out.weight)))
 
 
 def forward_steps(
@@ -57,10 +69,11 @@ def forward_steps(
     x, (first, up, last) = inputs
     del inputs
     x = yield from flow.gather(x)
-    hidden = x.new_empty(x.shape[0], first.weight.shape[0])
+    hidden = new_matrix(x, x.shape[0], first.weight.shape[0])
     pre, product = (None, None) if saved is None else (take(saved.pre, chunk.rows), take_any(saved.up, chunk.rows))
     up_weight, up_bias = (None, None) if up is None else (up.weight.t(), up.bias)
-    flow.matmul(x, first.weight.t(), hidden, Epilogue(activation, first.bias, up_bias, pre=pre, up=product), up_weight)
+    epilogue = Epilogue(activation, first.bias, up_bias, pre=pre, up=product, padded=True)
+    flow.matmul(x, first.weight.t(), hidden, epilogue, up_weight)
     products = [(hidden, last.weight.t())]
     del x, hidden  # or each chunk would keep them until the end
     yield from flow.reduce(products, out, last.bias, skip)
@@ -69,8 +82,9 @@ def forward_steps(
 def run_backward(flow: Flow, inputs: Inputs, activation: str, saved: Saved, dy: Tensor, d: Inputs) -> None:
     """The input's gradient is reduced behind the weights'."""
     x, dy, columns, d_columns = matrix(inputs.x), matrix(dy), inputs.mlp.columns, d.mlp.columns
-    d_shards = [torch.empty_like(saved.pre) for _ in columns]
-    hidden = None if d.mlp.out.weight is None else torch.empty_like(saved.pre)
+    saved, out_weight = _as_saved(saved), flow.readable(inputs.mlp.out.weight)
+    d_shards = [new_matrix(saved.pre, *saved.pre.shape) for _ in columns]
+    hidden = None if d.mlp.out.weight is None else new_matrix(saved.pre, *saved.pre.shape)
     needs_x = any(d_column.weight is not None for d_column in d_columns)
     whole_dy, whole_x = flow.for_gathering(dy), flow.for_gathering(x) if needs_x else x
     biased = any(d_column.bias is not None for d_column in d_columns)
@@ -89,8 +103,9 @@ def run_backward(flow: Flow, inputs: Inputs, activation: str, saved: Saved, dy: 
             d_up=d_up[0] if d_up else None,
             hidden=take_any(hidden, chunk.rows),
             bias_grads=None if sums is None else sums[chunk.number],
+            padded=True,
         )
-        flow.matmul(gathered, inputs.mlp.out.weight, d_pre, epilogue)
+        flow.matmul(gathered, out_weight, d_pre, epilogue)
         if d.x is not None:
             products = [(piece, column.weight) for piece, column in zip(pieces, columns)]
             yield from flow.reduce(products, take(matrix(d.x), chunk.held))
@@ -118,9 +133,10 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     x, out = matrix(inputs.x), matrix(results[0])
     replicated = {"the input": None if settings.parallel.scattered else x, "the output bias": inputs.mlp.out.bias}
     flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
+    weights = readable(flow, inputs.mlp)
 
     def program(chunk: Chunk) -> Program:
-        rows = Inputs(take(x, chunk.held), inputs.mlp)
+        rows = Inputs(take(x, chunk.held), weights)
         return forward_steps(flow, chunk, rows, settings.activation, saved, take(out, chunk.held))
 
     flow.run(program)
@@ -136,7 +152,7 @@ def operands(x: Any, mlp: MLP) -> list[tuple[Any, Any]]:
     return [*((x, column.weight) for column in mlp.columns), (True, mlp.out.weight)]
 
 
-OP = define("mlp", allocate, forward, backward)
+OP = define("mlp", allocate, forward, backward, repeatable=True)
 flops.count(OP, describe, lambda inputs: operands(*inputs))
 
 

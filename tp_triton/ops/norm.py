@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tp_triton.comm.groups import link_named
@@ -22,6 +23,7 @@ class Settings(NamedTuple):
     scattered: bool  # each rank sees only its own tokens, so the parameters' gradients are summed
     eps: float
     centre: bool  # LayerNorm, not RMSNorm
+    residual: bool = False  # the input is a second result, and its gradient is added in the norm's backward kernel
 
 
 def packed(norm: Norm) -> Norm:
@@ -39,7 +41,7 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Nothing
 
 
 def backward(inputs: Inputs, settings: Settings, saved: Nothing, grads: Results, d: Inputs) -> None:
-    run_backward(inputs, settings, grads[0], None, d)
+    run_backward(inputs, settings, grads[0], grads[1] if settings.residual else None, d)
 
 
 def run_backward(inputs: Inputs, settings: Settings, d_out: Tensor, d_skip: Tensor | None, d: Inputs) -> None:
@@ -47,15 +49,26 @@ def run_backward(inputs: Inputs, settings: Settings, d_out: Tensor, d_skip: Tens
     x, d_out, weight = matrix(inputs.x.contiguous()), matrix(d_out.contiguous()), inputs.norm.weight.contiguous()
     d_skip = None if d_skip is None else matrix(d_skip.contiguous())
     dx = empty_like(x) if d.x is None else matrix(d.x)
-    sums = backend_for(x).norm_backward(d_out, x, weight, d_skip, dx, settings.eps, settings.centre)
-    wanted = [(grad, place) for place, grad in enumerate(d.norm) if grad is not None]
-    if wanted and settings.scattered:
+    summed = settings.scattered and any(grad is not None for grad in d.norm)
+    sums = x.new_empty((2, x.shape[1]), dtype=torch.promote_types(x.dtype, torch.float32)) if summed else None
+    d_parameters = d.norm if sums is None else (sums[0], sums[1])
+    backend_for(x).norm_backward(d_out, x, weight, d_skip, dx, d_parameters, settings.eps, settings.centre)
+    if sums is not None:
         link_named(settings.group).run("all_reduce", sums)
-    for grad, place in wanted:
-        grad.copy_(sums[place])
+        for grad, total in zip(d.norm, d_parameters):
+            if grad is not None:
+                grad.copy_(total)
 
 
-OP = define("norm", allocate, forward, backward, sends_forward=lambda settings: False)
+OP = define(
+    "norm",
+    allocate,
+    forward,
+    backward,
+    sends_forward=lambda settings: False,
+    returns_input=lambda settings: settings.residual,
+    repeatable=True,
+)
 
 
 def check(x: Tensor, norm: Norm, sequence_parallel: bool) -> None:
@@ -64,6 +77,6 @@ def check(x: Tensor, norm: Norm, sequence_parallel: bool) -> None:
     check_device(x, norm.weight)
 
 
-def norm(x: Tensor, weights: Norm, settings: Settings) -> Tensor:
+def norm(x: Tensor, weights: Norm, settings: Settings) -> Results:
     check(x, weights, settings.scattered)
-    return OP.apply(Inputs(x, weights), settings)[0]
+    return OP.apply(Inputs(x, weights), settings)

@@ -41,7 +41,8 @@ def forward(inputs: Inputs, settings: Parallel, results: Results, saved: Nothing
         describe(inputs, settings), settings, weight, parallel.forward_pass(saved), {"the bias": bias}
     )
     (shard,), out = flow.tokens.to_gathered_order([inputs.shard]), matrix(results[0])
-    flow.run(lambda chunk: flow.reduce([(take(shard, chunk.rows), weight.t())], take(out, chunk.held), bias))
+    b = flow.readable(weight).t()
+    flow.run(lambda chunk: flow.reduce([(take(shard, chunk.rows), b)], take(out, chunk.held), bias))
 
 
 def backward(inputs: Inputs, settings: Parallel, saved: Nothing, grads: Results, d: Inputs) -> None:
@@ -51,12 +52,13 @@ def backward(inputs: Inputs, settings: Parallel, saved: Nothing, grads: Results,
 def run_backward(flow: Flow, inputs: Inputs, dy: Tensor, d: Inputs) -> None:
     dy = matrix(dy)
     whole_dy = flow.for_gathering(dy)
+    weight = inputs.linear.weight if d.shard is None else flow.readable(inputs.linear.weight)
     d_shards, restore = flow.tokens.in_gathered_order([] if d.shard is None else [d.shard])
 
     def program(chunk: Chunk) -> Program:
         gathered = yield from flow.gather(take(dy, chunk.held), take(whole_dy, chunk.rows))
         for d_shard in d_shards:
-            flow.matmul(gathered, inputs.linear.weight, take(d_shard, chunk.rows))
+            flow.matmul(gathered, weight, take(d_shard, chunk.rows))
 
     flow.run(program)
     restore()
@@ -66,7 +68,7 @@ def run_backward(flow: Flow, inputs: Inputs, dy: Tensor, d: Inputs) -> None:
     bias_gradient(whole_dy, d.linear)  # every rank has all of dy by now, so all get the same bits
 
 
-OP = define("row", allocate, forward, backward)
+OP = define("row", allocate, forward, backward, repeatable=True)
 flops.count(OP, describe, lambda inputs: [(inputs.shard, inputs.linear.weight)])
 
 

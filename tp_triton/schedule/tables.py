@@ -67,6 +67,8 @@ def gemm_key(card: Card, problem: Problem, sms: int | None = None) -> str:
     ]
     layout = problem.layout + "+unaligned" * (not problem.aligned)
     epilogue = problem.epilogue + "+gated" * (problem.ways > 1)
+    for sides, name in ((problem.widths, "outputs"), (problem.depths, "terms")):
+        epilogue += f"+{len(sides)} {name}" * bool(sides)
     key = f"{card.name}|triton {triton.__version__}|{problem.dtype}|{layout}|{epilogue}|{'x'.join(map(str, sizes))}"
     return key + BESIDE * (sms is not None and sms < card.sms)
 

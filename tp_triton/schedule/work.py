@@ -3,6 +3,7 @@
 Its FLOPs, its modelled time and the tuner's problems all follow from this.
 """
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -27,6 +28,11 @@ class Gemm(NamedTuple):
     def reversed(self) -> "Gemm":
         """The GEMM that gives its input's gradient."""
         return Gemm(self.inputs, self.outputs)
+
+
+def _joined(weights: Sequence[Gemm]) -> Gemm:
+    """Projections of one input share a launch, and so do their terms of its gradient."""
+    return Gemm(sum(weight.outputs for weight in weights), weights[0].inputs)
 
 
 class Elementwise(NamedTuple):
@@ -85,11 +91,11 @@ class Work(NamedTuple):
     def forward(self) -> tuple[Stage, ...]:
         weights, gather = self.weights(), self._gather(Needed.NEXT)
         if self.layer == "column":
-            return (Stage((*gather, *weights)),)
+            return (Stage((*gather, _joined(weights))),)
         if self.layer == "row":
             return (Stage((*weights, *self._reduce())),)
-        first, down = weights[-2:]
-        mlp = (*gather, first._replace(outputs=first.outputs * (1 + self.gated)), down)  # gate and up share a kernel
+        *firsts, down = weights[self.layer == "block" :]
+        mlp = (*gather, _joined(firsts), down)
         if self.layer == "mlp":
             return (Stage((*mlp, *self._reduce())),)
         add_and_norm = self.norm(4)
@@ -99,13 +105,12 @@ class Work(NamedTuple):
         """With every weight trained. A rank saves only its slice of an input, and gathers it again for the weights."""
         weights, dy, x = self.weights(), self._gather(Needed.NEXT), self._gather(Needed.BY_WEIGHTS)
         if self.layer == "column":
-            return (Stage((*x, *(weight.reversed for weight in weights), *self._reduce()), weights),)
+            return (Stage((*x, _joined(weights).reversed, *self._reduce()), weights),)
         row = Stage((*dy, weights[0].reversed), weights[:1])
         if self.layer == "row":
             return (row,)
         *firsts, down = weights[self.layer == "block" :]
-        gemms = (down.reversed, *(first.reversed for first in firsts))
-        mlp = Stage((*dy, *x, *gemms, *self._reduce()), (down, *firsts))
+        mlp = Stage((*dy, *x, down.reversed, _joined(firsts).reversed, *self._reduce()), (down, *firsts))
         return (mlp,) if self.layer == "mlp" else (mlp, Stage((self.norm(4),)), row)
 
     def _gather(self, needed: Needed) -> tuple[Step, ...]:

@@ -12,8 +12,10 @@ from torch import Tensor
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import SilentLink
 from tp_triton.compute import backend
-from tp_triton.kernels.config import SMALL_BATCH
+from tp_triton.compute.operands import Operands, arranged
+from tp_triton.kernels.config import SMALL_BATCH, Card
 from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.launch import Joined
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn.heads import Heads
 from tp_triton.ops import block, column, mlp, row
@@ -37,6 +39,7 @@ class Gemm(NamedTuple):
     epilogue: Epilogue
     b_up: Tensor | None
     spare_sms: int
+    joined: tuple[Joined, ...] = ()
 
     def map(self, change: Callable[[str, Tensor], Tensor]) -> "Gemm":
         """With each tensor replaced by `change(its field's name, it)`."""
@@ -44,14 +47,22 @@ class Gemm(NamedTuple):
         def changed(fields: Any) -> Any:
             return fields._replace(**{n: change(n, t) for n, t in fields._asdict().items() if isinstance(t, Tensor)})
 
-        return changed(self)._replace(epilogue=changed(self.epilogue))
+        return changed(self)._replace(epilogue=changed(self.epilogue), joined=tuple(map(changed, self.joined)))
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: t for name, t in (self._asdict() | self.epilogue._asdict()).items() if isinstance(t, Tensor)}
+        fields = self._asdict() | self.epilogue._asdict()
+        fields |= {f"{name} {i}": t for i, part in enumerate(self.joined, 2) for name, t in part._asdict().items()}
+        return {name: t for name, t in fields.items() if isinstance(t, Tensor)}
 
     def results(self) -> dict[str, Tensor]:
         written = ("out", "d_up", "hidden", "bias_grads") if self.epilogue.backward else ("out", "pre", "up")
-        return {name: tensor for name, tensor in self.tensors().items() if name in written}
+        return {name: tensor for name, tensor in self.tensors().items() if name.split()[0] in written}
+
+    def on(self, card: Card) -> "Gemm":
+        """With the copies that `matmul` would make of its operands on that card."""
+        return self._replace(
+            **arranged(Operands(self.a, self.b, self.epilogue, self.b_up, self.joined), card)._asdict()
+        )
 
 
 @contextmanager

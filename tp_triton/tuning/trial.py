@@ -24,20 +24,21 @@ class Trial(NamedTuple):
 
     @property
     def problem(self) -> Problem:
-        return describe(self.gemm.a, self.gemm.b, self.gemm.epilogue, self.gemm.b_up)
+        return describe(self.gemm.a, self.gemm.b, self.gemm.epilogue, self.gemm.b_up, self.gemm.joined)
 
     def __call__(self) -> None:
         if self.config is None:
-            fallback.matmul(*self.gemm[:5])
+            fallback.matmul(*self.gemm[:5], self.gemm.joined)
         else:
-            launch_gemm(*self.gemm[:5], self.problem, self.config, self.sms)
+            launch_gemm(*self.gemm[:5], self.problem, self.config, self.sms, self.gemm.joined)
 
 
 def with_random_data(gemm: Gemm, device: torch.device) -> Gemm:
     """Products have unit variance, which is where the activations bend."""
 
     def random(name: str, like: Tensor) -> Tensor:
-        tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        room = max(size * stride for size, stride in zip(like.shape, like.stride()))  # with the last row's padding
+        tensor = torch.empty(room, dtype=like.dtype, device=device).as_strided(like.shape, like.stride())
         return tensor.normal_(std=like.shape[0] ** -0.5 if name in ("b", "b_up") else 1.0)
 
     return gemm.map(random)

@@ -27,7 +27,7 @@ def problems(shard: Shard, tokens: Sequence[int], card: Card, profile: Profile) 
 
     A GEMM that runs both alone and beside a transfer has a key for each.
     """
-    gemms = [gemm for count in tokens for gemm in shard.gemms(count, profile)]
+    gemms = [gemm.on(card) for count in tokens for gemm in shard.gemms(count, profile)]
     gemms.sort(key=lambda gemm: (gemm.a.numel() * gemm.b.shape[1], -gemm.spare_sms))
     trials = [Trial(gemm, None, max(1, card.sms - gemm.spare_sms)) for gemm in gemms]
     return {tables.gemm_key(card, trial.problem, trial.sms): trial for trial in trials}

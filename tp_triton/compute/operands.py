@@ -1,0 +1,72 @@
+"""Copies of a GEMM's operands: where the kernel needs them laid out alike, and where TMA would refuse them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tp_triton.compute.backend import TRITON, backend_for
+from tp_triton.kernels.config import SMALL_BATCH, Card
+from tp_triton.kernels.device import card_of
+from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.launch import MOST_JOINED, Joined
+from tp_triton.kernels.pitch import new_matrix, repitched, tma_reads, transposed
+from tp_triton.kernels.tilings import prefers_tma
+
+# Copying an element takes an H100 about as long as multiplying it by 500 others at full rate. Scalar loads on small
+# tiles are assumed to run at a fifth of that rate, so a copy pays from about 150 uses.
+_LEAST_USES = 256
+
+
+class Operands(NamedTuple):
+    a: Tensor
+    b: Tensor
+    epilogue: Epilogue
+    b_up: Tensor | None
+    joined: tuple[Joined, ...]
+
+
+def _refused(matrix: Tensor) -> bool:
+    return matrix.itemsize == 2 and matrix.numel() > 0 and not tma_reads(matrix, transposed(matrix))
+
+
+def readable(matrix: Tensor, uses: int) -> Tensor:
+    """`matrix`, or a copy that TMA can read. For an operand of several GEMMs, each of which would make its own."""
+    pays = uses >= _LEAST_USES and _refused(matrix) and backend_for(matrix) is TRITON
+    return repitched(matrix) if pays and prefers_tma(card_of(matrix.device)) else matrix
+
+
+def arranged(given: Operands, card: Card) -> Operands:
+    a, b, epilogue, b_up, joined = given
+    if len(joined) > MOST_JOINED:
+        raise ValueError(f"one launch reads up to {1 + MOST_JOINED} weights, not {1 + len(joined)}")
+    lefts = [a, *(part.a for part in joined if part.a is not None)]
+    rights = [b, *(part.b for part in joined), *(() if b_up is None else (b_up,))]
+    summed, rows = len(lefts) > 1, len(a)
+    columns = b.shape[1] if summed else sum(right.shape[1] for right in rights)
+    # One refused operand is enough to rule TMA out, so all of them have to pay.
+    refusals = [uses for side, uses in ((lefts, columns), (rights, rows)) if any(map(_refused, side))]
+    if refusals and min(refusals) >= _LEAST_USES and rows > SMALL_BATCH and prefers_tma(card):
+        lefts, rights = ([repitched(m) if _refused(m) else m for m in side] for side in (lefts, rights))
+    if len({right.stride() for right in rights}) > 1:
+        rights = [_by_rows(right) if summed else _by_rows(right.T).T for right in rights]
+    if summed:
+        lefts = [left if left.stride(1) == 1 else _by_rows(left) for left in lefts]
+        return Operands(lefts[0], rights[0], epilogue, None, tuple(map(Joined, rights[1:], lefts[1:])))
+    if not joined:
+        return Operands(lefts[0], rights[0], epilogue, None if b_up is None else rights[1], ())
+    bias, *biases = _alike([epilogue.bias, *(part.bias for part in joined)], rights)
+    parts = tuple(part._replace(b=right, bias=bias) for part, right, bias in zip(joined, rights[1:], biases))
+    return Operands(lefts[0], rights[0], epilogue._replace(bias=bias), None, parts)
+
+
+def _by_rows(matrix: Tensor) -> Tensor:
+    return new_matrix(matrix, *matrix.shape).copy_(matrix)
+
+
+def _alike(biases: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """All of them or none, with one stride."""
+    if len({None if bias is None else bias.stride() for bias in biases}) == 1:
+        return biases
+    zeros = [weight.new_zeros(weight.shape[1]) for weight in weights]
+    return [zero if bias is None else zero.copy_(bias) for zero, bias in zip(zeros, biases)]
