@@ -28,6 +28,7 @@ class Shape(NamedTuple):
 
 HEADLINE = Shape("headline", 8192, 32768, 8, "gelu")
 LLAMA_70B = Shape("Llama 3 70B", 8192, 28672, 8, "silu", gated=True)
+LLAMA_8B = Shape("Llama 3 8B", 4096, 14336, 4, "silu", gated=True)
 
 
 class LayerCall(NamedTuple):
@@ -75,7 +76,7 @@ FULL = Sizes(
         LLAMA_70B,
         Shape("GPT-3 175B", 12288, 49152, 8, "gelu_tanh"),
         Shape("GPT-3 6.7B", 4096, 16384, 4, "gelu_tanh"),
-        Shape("Llama 3 8B", 4096, 14336, 4, "silu", gated=True),
+        LLAMA_8B,
         Shape("GPT-2 XL", 1600, 6400, 2, "gelu_tanh"),
         Shape("ViT-L", 1024, 4096, 2, "gelu"),
     ),

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver
@@ -45,6 +46,8 @@ def _loaded(module: int, function: int, name: str, files: dict[str, str], _: str
 @cache
 def install() -> Any:
     """Call it before the first launch, in a process with no interpreter and no CUDA context."""
+    if torch.cuda.is_available():  # asked first, or PyTorch would ask the stub
+        raise RuntimeError('the stub cannot stand beside a real driver: set CUDA_VISIBLE_DEVICES=""')
     folder = tempfile.TemporaryDirectory()
     path, source = Path(folder.name, "libcuda.so.1"), Path(__file__).with_name("stub_cuda.c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", path], check=True)

@@ -27,7 +27,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton import private
 from tp_triton.comm import collectives
 from tp_triton.comm import groups as links
-from tp_triton.compute import backend
+from tp_triton.compute import backend, matmul
 
 WORLD = 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,6 +56,9 @@ def new_store():
 
 
 def kernels(fallback):
+    """Also forgets the calls that earlier tests made, since a replay would go round this one's mocks."""
+    for replays in (matmul.replays, *(link.replays for link in links._links.values())):
+        replays.clear()
     return mock.patch.object(backend, "ON_CPU", backend.FALLBACK) if fallback else nullcontext()
 
 

@@ -274,7 +274,7 @@ def test_tf32_products_are_not_biased():
 
 
 def test_a_small_batch_splits_k_and_gives_the_same_bits():
-    x, weight = randn(1, 2048, dtype=torch.bfloat16), randn(64, 2048, dtype=torch.bfloat16)
+    x, weight = randn(1, 2048, dtype=torch.bfloat16), randn(24, 2048, dtype=torch.bfloat16)
     with tp.explain() as trace:
         first, second = (tp.linear(x, weight, activation="silu") for _ in range(2))
     assert trace.gemms[0].config.split_k > 1
@@ -311,7 +311,8 @@ def test_add_and_norm(centre, dtype, shape):
     field = Field()
     x, branch, d_out, d_skip, total, out, dx = (field.place(tensors[i % 4], "packed") for i in range(7))
     TRITON.norm(x, *tensors[4:], out, 1e-5, centre, branch, total)
-    sums = TRITON.norm_backward(d_out, total, tensors[4], d_skip, dx, 1e-5, centre)
+    sums = [field.place(tensors[4][None], "packed")[0] for _ in range(2)]
+    TRITON.norm_backward(d_out, total, tensors[4], d_skip, dx, sums, 1e-5, centre)
     for found in zip([total, out, dx, *sums], with_torch(dtype), with_torch(torch.float64)):
         assert_accurate(*found)
     field.assert_untouched()

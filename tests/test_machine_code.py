@@ -14,7 +14,7 @@ import triton.language as tl
 
 import tp_triton as tp
 from bench import launches, link, machine_code, sass
-from bench.shapes import HEADLINE, LLAMA_70B
+from bench.shapes import HEADLINE, LLAMA_8B, LLAMA_70B
 from tests.commands import python
 from tests.helpers import carved_out
 from tp_triton.compute.backend import TRITON
@@ -132,7 +132,7 @@ def grids(card, folder):
             with compiling_for(card) as launched, carved_out(carveout):
                 for n in (65536, 32768):
                     matmul(a, b[:, :n], launches.meta(16, n), spare_sms=spare_sms)
-                TRITON.norm_backward(x, x, weight, None, x, 1e-5, False, spare_sms)
+                TRITON.norm_backward(x, x, weight, None, x, (), 1e-5, False, spare_sms)
             found[spare_sms + carveout] = [(launch.metadata.name, launch.blocks) for launch in launched]
     tables.loaded.cache_clear()
     return found
@@ -167,11 +167,11 @@ def specialisations(shape, counts):
     return keys
 
 
-@pytest.mark.parametrize("shape", [HEADLINE, LLAMA_70B], ids=lambda shape: shape.name)
+@pytest.mark.parametrize("shape", [HEADLINE, LLAMA_70B, LLAMA_8B], ids=lambda shape: shape.name)
 def test_token_counts_cause_few_compilations(compiler, shape):
-    # Choices change only at whole tiles of rows or of K, and Triton tells apart 1 and the multiples of 16.
-    counts = [count for count in range(1, 4097) if count <= 64 or count % 64 in (0, 1, 16)]
-    assert 6 <= len(compiler(specialisations, shape, counts)) <= 80
+    # Choices change only at whole tiles of rows or of K, and Triton would tell apart 1 and the multiples of 16.
+    counts = [count for count in range(1, 4097) if count <= 65 or count % 64 in (0, 1)]
+    assert 6 <= len(compiler(specialisations, shape, counts)) <= 30
 
 
 def link_code(kind, capped, ring):

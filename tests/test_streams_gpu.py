@@ -37,9 +37,9 @@ def slowly(collective, out, source):
 
 @contextlib.contextmanager
 def delayed_gemms():
-    def matmul(a, b, out, epilogue, b_up, spare_sms, launch=flow.matmul):
+    def matmul(a, b, out, epilogue, b_up, spare_sms, joined, launch=flow.matmul):
         delay()
-        launch(a, b, out, epilogue, b_up, 0)  # the serial run's grid, and so its tiles and its bits
+        launch(a, b, out, epilogue, b_up, 0, joined)  # the serial run's grid, and so its tiles and its bits
 
     with mock.patch.object(flow, "matmul", matmul):
         yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -56,10 +57,10 @@ class Recording(private.Watcher):
         self._roots, self._spans = list(tensors), [_span(tensor) for tensor in tensors]
         self._inputs, self._device = len(tensors), tensors[0].device
         self._steps: list[Step] = []
-        self._last_use: dict[int, int] = {}  # by root, the number of steps up to there
+        self._last_use: dict[int, int] = {}  # the step, by root
         self._deaf = self._failed = False
         spans = sorted(filter(None, self._spans), key=lambda span: span.start)
-        if any(before.stop > after.start for before, after in zip(spans, spans[1:])):  # noqa: RUF007
+        if any(before.stop > after.start for before, after in pairwise(spans)):
             self.give_up()
 
     def __enter__(self) -> Self:
@@ -88,8 +89,9 @@ class Recording(private.Watcher):
         result = op(*arguments, **(keywords := keywords or {}))
         if self._deaf or self._failed:
             return result
-        if not isinstance(result, Tensor):  # a value that the host may go on to branch on
-            self.give_up()
+        if not isinstance(result, Tensor):
+            if any(isinstance(value, Tensor) for value in arguments):  # the host may go on to branch on its values
+                self.give_up()
         elif self._root_of(result) is None:
             if op.overloadpacket.__name__ in _ALLOCATIONS:
                 self._add(lambda: _allocating(result))
@@ -104,15 +106,15 @@ class Recording(private.Watcher):
         return result
 
     def replay(self, results: Sequence[Tensor]) -> Replay | None:
-        places: list[_Place] = []
-        self._add(lambda: places.extend(map(self._place, results)))
-        if self._failed:
+        try:
+            places = [self._place(result) for result in results]
+        except _Unrecordable:
             return None
         steps: list[Step] = []
-        for count, step in enumerate(self._steps[:-1]):  # free early, or a replay could need more memory than the call
+        for count, step in enumerate(self._steps):  # free early, or a replay could need more memory than the call
             dead = [root for root, last in self._last_use.items() if last == count - 1 and root >= self._inputs]
             steps += [*(partial(_free, root) for root in dead), step]
-        return Replay(steps, places, self._device)
+        return None if self._failed else Replay(steps, places, self._device)
 
     def _unwatched(self, function: Callable[[], Any]) -> Any:
         self._deaf, launcher.this_thread.watcher = True, None
@@ -121,7 +123,7 @@ class Recording(private.Watcher):
         finally:
             self._deaf, launcher.this_thread.watcher = False, self
 
-    def _add(self, make: Callable[[], Any]) -> None:
+    def _add(self, make: Callable[[], Step]) -> None:
         try:
             self._steps.append(make())
         except _Unrecordable:

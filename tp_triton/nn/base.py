@@ -138,9 +138,9 @@ class ShardedLayer(ParallelModule):
         """This rank's part of a parameter. One that is not its share would give a wrong sum, so it is refused."""
         own = self._parameters  # quicker than getattr, which a parametrized weight needs
         parameter: Any = own[name] if name in own else getattr(self, name)
-        split = self.splits[name]
         if parameter is None:
             return None
+        split = self.splits[name]
         if parameter.shape != split.shape or (self.ranks > 1 and not split.describes(parameter)):
             placed = getattr(parameter, "placements", "an ordinary tensor")
             raise ValueError(

@@ -1,6 +1,7 @@
 """The pre-norm transformer block."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from tp_triton.nn.attention import ParallelAttention
 from tp_triton.nn.base import Device, ParallelModule, ShardedLayer, check_sizes
 from tp_triton.nn.fusion import Part, may_fuse
 from tp_triton.nn.heads import HeadsOut
-from tp_triton.nn.mlp import FusedMLP, ParallelGatedMLP, ParallelMLP, mlp_parts
+from tp_triton.nn.mlp import FusedMLP, ParallelGatedMLP, ParallelMLP, mlp_parts, mlp_tensors
 from tp_triton.ops import block, norm, tensors
 from tp_triton.ops.checks import check_activation
 from tp_triton.sharding import Split
+
+_LATER_PARTS = itemgetter("attn", "norm2", "mlp")
 
 
 class Norm(ShardedLayer):
@@ -95,13 +98,16 @@ class ParallelBlock(ParallelModule):
         mlp, default = (ParallelGatedMLP, "silu") if gated else (ParallelMLP, "gelu")
         self.mlp = mlp(hidden_size, intermediate_size, activation=activation or default, **biases, **shared)
 
+    def _later_parts(self) -> Any:
+        return _LATER_PARTS(self._modules)  # a module's own getattr takes ten times as long
+
     def _parts(self) -> list[Part]:
         """A part that has been replaced has none of its own to look at."""
-        attn, mlp = self.attn, self.mlp
+        attn, norm2, mlp = self._later_parts()
         return [
             Part("attn", attn, (ParallelAttention,)),
             Part("attn.o_proj", getattr(attn, "o_proj", None), (HeadsOut,)),
-            Part("norm2", self.norm2, (Norm,)),
+            Part("norm2", norm2, (Norm,)),
             Part("mlp", mlp, (ParallelMLP, ParallelGatedMLP)),
             *(mlp_parts(mlp.names, mlp._layers(), "mlp.") if isinstance(mlp, FusedMLP) else ()),
         ]
@@ -112,13 +118,14 @@ class ParallelBlock(ParallelModule):
             positions = {} if position_ids is None else {"position_ids": position_ids}  # a wrapper may not take them
             x = x + self.attn(self.norm1(x), attention_mask, **positions)
             return x + self.mlp(self.norm2(x))
-        o_proj, norm2, mlp = self.attn.o_proj, self.norm2, self.mlp
-        parallel = self._parallel(o_proj._width(), mlp._layers()[-1]._width())
+        attn, norm2, mlp = self._later_parts()
+        o_proj, layers = attn.o_proj, mlp._layers()
+        parallel = self._parallel(o_proj._width(), layers[-1]._width())
         settings = block.Settings(parallel, mlp.activation, norm2.eps, norm2.centre)
-        weights = tensors.Block(o_proj._tensors(), norm2._tensors(), mlp._weights())
+        weights = tensors.Block(o_proj._tensors(), norm2._tensors(), mlp_tensors(layers))
         trains = torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad
         if trains and may_fuse("norm1 and the residual", [Part("norm1", self.norm1, (Norm,))], self):
             normed, x = self.norm1._run(x, residual=True)
         else:
             normed = self.norm1(x)
-        return block.block(x, self.attn._attend(normed, attention_mask, position_ids), weights, settings)
+        return block.block(x, attn._attend(normed, attention_mask, position_ids), weights, settings)

@@ -1,6 +1,7 @@
 """The one rule for whether a module may use its parts' weights in one op, in place of calling the parts."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 from tp_triton import private, trace
 from tp_triton.nn.base import SETTINGS, ParallelModule
+
+_shared = attrgetter("group", *SETTINGS)
 
 
 class Part(NamedTuple):
@@ -22,6 +25,7 @@ def obstacle(parts: Sequence[Part], leader: Any) -> str | None:
     for name, module, kinds, original in parts:
         if (kinds and type(module) not in kinds) or (original is not None and module is not original):
             return f"{name} has been replaced or wrapped by a {type(module).__module__}.{type(module).__name__}"
+    shared = _shared(leader)
     for name, module, _, _ in parts:
         if not isinstance(module, nn.Module):
             continue
@@ -30,11 +34,9 @@ def obstacle(parts: Sequence[Part], leader: Any) -> str | None:
         if "forward" in module.__dict__:
             return f"{name} has a patched forward"
         if isinstance(module, ParallelModule):
-            if module.group != leader.group:
-                return f"{name} is on another mesh"
-            for setting in SETTINGS:
-                if getattr(module, setting) != getattr(leader, setting):
-                    return f"{name} has its own {setting}={getattr(module, setting)}"
+            if _shared(module) != shared:
+                own = next((s for s in SETTINGS if getattr(module, s) != getattr(leader, s)), None)
+                return f"{name} has its own {own}={getattr(module, own)}" if own else f"{name} is on another mesh"
             for option in module.unfusable_options:
                 if getattr(module, option):
                     return f"{name} has {option}={getattr(module, option)!r}"

@@ -1,0 +1,96 @@
+"""Triton's real launchers, on a stub of CUDA's driver. A replay must hand it the very bytes that Triton's own path does.
+
+The stub cannot share a process with the interpreter or a real driver, so it runs in a worker.
+"""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import tp_triton as tp
+from bench import launch_path, stub_driver
+from bench.link import imaginary_mesh
+from tp_triton.sharding import local
+
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+
+
+@pytest.fixture(scope="module")
+def on_stub():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""):
+            pool.submit(int).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def driver_calls(layer, x, positions):
+    """With each address as the name of its tensor and an offset. Those of temporaries differ from call to call."""
+    with stub_driver.watching() as calls, torch.no_grad():
+        y = layer(x, position_ids=positions)
+        named = {"x": x, "y": y, "positions": positions} | {n: local(p) for n, p in layer.named_parameters()}
+
+    def readable(value):
+        address = int.from_bytes(value[:8], sys.byteorder)
+        if len(value) < 8 or not address:
+            return value
+        offsets = {name: address - tensor.data_ptr() for name, tensor in named.items()}
+        inside = [(name, offset) for name, offset in offsets.items() if 0 <= offset < named[name].nbytes]
+        return inside[0] if inside else ("a temporary", address % 16), value[8:]
+
+    return [call._replace(parameters=list(map(readable, call.parameters))) for call in calls]
+
+
+def both_paths(tokens):
+    stub_driver.install()
+    with imaginary_mesh(torch.device("cpu"), launch_path.RANKS) as mesh:
+        layers = [launch_path.llama(mesh)["block"] for _ in range(2)]
+        inputs = [(torch.zeros(1, tokens, 4096, dtype=torch.bfloat16), torch.arange(tokens)) for _ in layers]
+        for layer in layers:
+            layer.chunks = 1
+        for _ in range(2):
+            driver_calls(layers[0], *inputs[0])
+        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("not replayed")):
+            replayed = driver_calls(layers[1], *inputs[1])
+        with tp.explain():
+            return replayed, driver_calls(layers[1], *inputs[1])
+
+
+@pytest.mark.parametrize(("tokens", "by_tma"), [(1, False), (72, True)])
+def test_a_replay_on_other_tensors_reaches_the_driver_as_tritons_own_launch_does(on_stub, tokens, by_tma):
+    replayed, by_triton = on_stub(both_paths, tokens)
+    assert replayed == by_triton
+    assert [call.name for call in replayed] == ["norm", "gemm", "rotary", "gemm", "norm", "gemm", "gemm"]
+    assert {call.stream for call in replayed} == {stub_driver.STREAM}
+    addresses = [value for value in replayed[1].parameters if isinstance(value, tuple)]
+    weights = {place[0]: bool(descriptor) for place, descriptor in addresses if place[0] != "a temporary"}
+    assert weights == dict.fromkeys([f"attn.{name}_proj.weight" for name in "qkv"], by_tma)
+
+
+def heard_by_a_launch_hook():
+    stub_driver.install()
+    x, weight, heard = *torch.zeros(2, 16, 16), []
+    for _ in range(3):
+        tp.linear(x, weight)
+    triton.knobs.runtime.launch_enter_hook.add(hook := lambda launch: heard.append(launch.get()["name"]))
+    tp.linear(x, weight)
+    triton.knobs.runtime.launch_enter_hook.remove(hook)
+    return heard
+
+
+def test_tritons_launch_hooks_still_hear_of_each_launch(on_stub):
+    assert on_stub(heard_by_a_launch_hook) == ["gemm"]
+
+
+def test_the_benchmark_times_both_layers_beside_the_yardstick(on_stub):
+    rows = on_stub(launch_path.measure, 1)
+    assert [(row["case"], row["triton_launches"], *row["peers_us"]) for row in rows] == [
+        ("mlp", 2, "eager"),
+        ("block", 7, "eager"),
+    ]
+    assert "at most 16" in launch_path.table(rows)
