@@ -1,4 +1,6 @@
-"""Host time of a tiny MLP on two gloo ranks, beside PyTorch's ColwiseParallel + RowwiseParallel. It uses no GPU."""
+"""Host time: of one token on the real launch path, of the schedule's search, and of a tiny MLP on two gloo ranks beside
+PyTorch's ColwiseParallel + RowwiseParallel. It uses no GPU.
+"""
 
 import argparse
 import os
@@ -6,6 +8,7 @@ import platform
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,12 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from bench import layers, peers, race, results
+from bench import launch_path, layers, peers, race, results, search_time
 from bench.results import Row
 from bench.shapes import Shape
 from tp_triton.cli import ranks
 from tp_triton.comm.groups import link_named
 from tp_triton.compute import backend
+from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.tuning.processes import cores
 
 SHAPE, TOKENS = Shape("tiny", 64, 256, 2, "gelu"), 8
@@ -70,6 +74,20 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
     return rows
 
 
+def tables(rows: list[Row]) -> dict[str, str]:
+    """By suite."""
+    writers = {"launch-path": launch_path.table, "schedule-search": _search_table, "host-time": table}
+    return {suite: write([row for row in rows if row["suite"] == suite]) for suite, write in writers.items()}
+
+
+def _search_table(rows: list[Row]) -> str:
+    lines = [
+        (r["case"], round(r["median_us"]), round(r["worst_us"]), "met" if r["worst_us"] < 1000 else "missed")
+        for r in rows
+    ]
+    return results.table(("layer", "median, µs", "worst, µs", "target of 1 ms"), lines)
+
+
 def table(rows: list[Row]) -> str:
     header = (
         "call",
@@ -98,13 +116,19 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="the folder for host-time.json")
     parser.add_argument("--rehearse", action="store_true", help="one round, whose figures count for nothing")
     arguments = parser.parse_args()
+    if INTERPRETED:
+        parser.error("the launch path cannot be timed under TRITON_INTERPRET=1: unset it")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     machine = f"{cores()} {platform.machine()} CPU cores at a load average of {os.getloadavg()[0]:.1f}"
     document = results.new(machine, results.MODULES, arguments.rehearse)
-    document["rows"] = ranks.run(partial(measure, 1 if arguments.rehearse else 100), SHAPE.ranks)
+    rounds = 1 if arguments.rehearse else 100
+    on_gloo: Any = ranks.run(partial(measure, rounds), SHAPE.ranks)
+    document["rows"] = [*launch_path.measure(rounds), *search_time.rows(), *on_gloo]
     if arguments.out:
         results.save(arguments.out / "host-time.json", document)
-    print(f"Measured on {document['device']}\n{table(document['rows'])}")
+    print(f"Measured on {document['device']}")
+    for suite, text in tables(document["rows"]).items():
+        print(f"\n{suite}\n{text}")
 
 
 if __name__ == "__main__":

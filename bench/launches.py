@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench.shapes import HEADLINE, LLAMA_70B, Shape
+from bench.shapes import HEADLINE, LLAMA_8B, LLAMA_70B, Shape
 from tp_triton.compute.backend import TRITON
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import cdiv
@@ -37,6 +37,20 @@ def _run_tf32() -> None:
         torch.backends.cuda.matmul.fp32_precision = before
 
 
+def _run_attention_input(tokens: int, train: bool) -> None:
+    """Q, K and V of Llama 3 8B on 4 ranks, with biases, and their rotary positions."""
+    shard = Shard(Sizes(4096, 1, 8, 2, 128, 1, 0, "silu", True, True, "rms"), 1, torch.bfloat16)
+    shard.call("column", shard.inputs("column", tokens, "meta"), "", train)()
+    q, k = meta(tokens, 1024), meta(tokens, 256)
+    TRITON.rotary(q, k, q, k, meta(1, tokens, dtype=torch.int64), tokens, 128, 5e5, 1)
+
+
+def _run_head(layer: str) -> None:
+    """GPT-2's vocabulary on 2 ranks."""
+    shard = Shard(Sizes(4096, 1, 1, 1, 128, 1, 25129, "silu", True, False, "rms"), 1, torch.bfloat16)
+    shard.call(layer, shard.inputs(layer, 4096, "meta"), "", True)()
+
+
 def _run_elementwise() -> None:
     stripe, sums = meta(8192, HEADLINE.stripe), meta(1, HEADLINE.stripe, dtype=torch.float32)
     TRITON.activation_backward(stripe, stripe, Epilogue("gelu", pre=stripe, backward=True, bias_grads=sums))
@@ -53,7 +67,7 @@ def cases() -> dict[str, Callable[[], None]]:
             shape = base._replace(activation=activation)
             found[f"{kind}{activation}-inference"] = partial(mlp, shape, 8192, False)
             found[f"{kind}{activation}-training"] = partial(mlp, shape, 8192, True)
-        for tokens in (1, 16, 64, 256, 512):  # small batches, and the narrower tiles that short chunks get
+        for tokens in (1, 64, 256, 384, 512):  # small batches, and the narrower tiles that short chunks get
             found[f"{kind}{base.activation}-{tokens}-tokens"] = partial(mlp, base, tokens, False)
         found[f"{kind}block"] = partial(run, "block", base, 8192, True)
     return found | {
@@ -61,7 +75,13 @@ def cases() -> dict[str, Callable[[], None]]:
         "gated-silu-biased": partial(mlp, LLAMA_70B, 8192, True, bias=True),
         "gated-silu-fp32": partial(mlp, LLAMA_70B, 8192, True, torch.float32),
         "gelu-tf32": _run_tf32,
-        "gelu-unaligned": partial(mlp, HEADLINE._replace(hidden=8191), 8192, False),
+        "gelu-unaligned": partial(mlp, HEADLINE._replace(hidden=8191), 128, False),
         "gelu-16-tokens-unvectorised": partial(mlp, HEADLINE._replace(hidden=8184), 16, False),
+        "gated-silu-4779-wide": partial(mlp, LLAMA_8B._replace(intermediate=4779, ranks=1), 4096, True),
+        "gated-silu-128-tokens": partial(mlp, LLAMA_8B, 128, True),
+        "gated-silu-8b-1-token": partial(mlp, LLAMA_8B, 1, False),
+        "head-25129-rows": partial(_run_head, "head"),
+        "qkv": partial(_run_attention_input, 8192, True),
+        "qkv-1-token": partial(_run_attention_input, 1, False),
         "elementwise": _run_elementwise,
     }

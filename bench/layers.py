@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from bench import plain
-from bench.shapes import Shape
+from bench.shapes import ROPE_THETA, Shape
 from tp_triton.sharding import local
 
 
@@ -19,7 +19,10 @@ def our_layer(layer: str, shape: Shape, heads: int = 1, mesh: DeviceMesh | None 
     inner = shape.stripe if mesh is None else shape.intermediate
     options |= {"activation": shape.activation, "mesh": mesh}
     if layer == "block":
-        return tp.ParallelBlock(shape.hidden, heads, inner, norm=shape.norm, gated=shape.gated, **options)
+        parts = shape.ranks if mesh is None else 1
+        options |= {"num_kv_heads": (shape.kv_heads or heads) // parts, "head_dim": shape.hidden // heads}
+        options |= {"rope_theta": ROPE_THETA, "bias": False} if shape.gated else {}
+        return tp.ParallelBlock(shape.hidden, heads // parts, inner, norm=shape.norm, gated=shape.gated, **options)
     return (tp.ParallelGatedMLP if shape.gated else tp.ParallelMLP)(shape.hidden, inner, **options)
 
 

@@ -9,6 +9,7 @@ import triton
 import tp_triton as tp
 from bench import launches, results, sass
 from bench.results import Row
+from tp_triton.compute.operands import LEAST_USES
 from tp_triton.kernels.config import SMALL_BATCH, Card
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.kernels.offline import CARDS, Launch, compiling_for
@@ -39,7 +40,8 @@ def _describe(launch: Launch, choice: GemmChoice | None, card: Card) -> Row:
     if choice:
         p = choice.problem
         kernel += f" {p.layout} {p.epilogue}" + "+gated" * (p.ways > 1)
-        large = p.m > SMALL_BATCH and p.aligned and p.itemsize == 2
+        kernel += f"+{len(p.widths)} outputs" * bool(p.widths) + f"+{len(p.depths)} terms" * bool(p.depths)
+        large = p.m > SMALL_BATCH and p.itemsize == 2 and (p.aligned or p.m >= LEAST_USES)
         faults = code.faults(hopper=card.capability == 90, large_gemm=large, tf32=p.dtype == "tf32")
         if choice.config != (first := defaults(p, card, choice.sms)[0]):
             faults.append(f"fell back from {first}")

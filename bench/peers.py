@@ -20,11 +20,14 @@ from bench.shapes import Shape
 
 def dtensor(layer: str, shape: Shape, heads: int, ours: Any) -> nn.Module:
     state = {name: tensor.to(ours.mesh.device_type) for name, tensor in tp.full_state_dict(ours).items()}
-    dense = plain.layer(layer, shape._replace(ranks=1), heads, plain.fused(state, ours.ranks))
+    return distributed(plain.layer(layer, shape._replace(ranks=1), heads, plain.fused(state, ours.ranks)), ours.mesh)
+
+
+def distributed(dense: nn.Module, mesh: DeviceMesh) -> nn.Module:
     plan: dict[str, Any] = {
         name: RowwiseParallel() if name.endswith(ROW_LAYERS) else ColwiseParallel() for name in plain.linears(dense)
     }
-    return parallelize_module(dense, ours.mesh, plan)
+    return parallelize_module(dense, mesh, plan)
 
 
 def async_tp(shape: Shape, ours: Any) -> Callable[[Tensor], Tensor]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.shapes import Shape
+from bench.shapes import ROPE_THETA, Shape
 from tp_triton.comm.link import Link
 from tp_triton.compute.fallback import activate
 from tp_triton.nn import reference
@@ -49,27 +49,49 @@ class MLP(nn.Module):
 class Attention(nn.Module):
     def __init__(self, shape: Shape, heads: int) -> None:
         super().__init__()
-        self.head_dim = shape.hidden // heads
-        self.qkv_proj = nn.Linear(shape.hidden, 3 * shape.hidden // shape.ranks)
-        self.o_proj = nn.Linear(shape.hidden // shape.ranks, shape.hidden)
+        self.head_dim, self.rotary, self.group = shape.hidden // heads, shape.gated, heads // (shape.kv_heads or heads)
+        total = shape.hidden + 2 * shape.hidden // self.group
+        self.qkv_proj = nn.Linear(shape.hidden, total // shape.ranks, not shape.gated)
+        self.o_proj = nn.Linear(shape.hidden // shape.ranks, shape.hidden, not shape.gated)
+        self.cos_sin: Tensor | None = None
+
+    def _rotate(self, x: Tensor) -> Tensor:
+        """A model works the angles out once for all of its layers, so here the first call does."""
+        if self.cos_sin is None:
+            steps = partial(torch.arange, dtype=torch.float64, device=x.device)
+            angles = steps(x.shape[2])[:, None] * ROPE_THETA ** (-steps(0, self.head_dim, 2) / self.head_dim)
+            self.cos_sin = torch.stack([angles.cos(), angles.sin()]).repeat(1, 1, 2).to(x.dtype)
+        first, second = x.chunk(2, -1)
+        return x * self.cos_sin[0] + torch.cat([-second, first], -1) * self.cos_sin[1]
 
     def forward(self, x: Tensor, mask: None = None) -> Tensor:
-        q, k, v = (t.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for t in self.qkv_proj(x).chunk(3, -1))
-        attend = partial(F.scaled_dot_product_attention, is_causal=True)
+        heads = self.qkv_proj(x).unflatten(2, (-1, self.head_dim))
+        kv_heads = heads.shape[2] // (self.group + 2)
+        q, k, v = (t.transpose(1, 2) for t in heads.split([self.group * kv_heads, kv_heads, kv_heads], 2))
+        if self.rotary:
+            q, k = self._rotate(q), self._rotate(k)
+        attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=self.group > 1)
         if x.dtype == torch.float64:  # no kernel for it spares the scores' memory, so one head at a time
+            k, v = (t.repeat_interleave(self.group, 1) for t in (k, v))
             out = torch.cat([attend(*head) for head in zip(q.split(1, 1), k.split(1, 1), v.split(1, 1))], 1)
         else:
             out = attend(q, k, v)
         return self.o_proj(out.transpose(1, 2).flatten(2))
 
 
-def layer(kind: str, shape: Shape, heads: int, state: Mapping[str, Tensor]) -> Any:
-    """One of `shape.ranks` shards of an "mlp" or a "block", on tensors that `fused` gave."""
+def empty(kind: str, shape: Shape, heads: int) -> Any:
+    """One of `shape.ranks` shards of an "mlp" or a "block", on the meta device."""
     with torch.device("meta"):
         module: Any = MLP(shape)
         if kind == "block":
             mlp, module = module, reference.Block(shape.hidden, heads, 1, shape.norm)
             module.attn, module.mlp = Attention(shape, heads), mlp
+    return module
+
+
+def layer(kind: str, shape: Shape, heads: int, state: Mapping[str, Tensor]) -> Any:
+    """The same, on tensors that `fused` gave."""
+    module = empty(kind, shape, heads)
     module.load_state_dict({name: state[name].view_as(p) for name, p in module.named_parameters()}, assign=True)
     return module
 

@@ -6,13 +6,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench import host_time, plots, results, summary
+from bench import host_time, layer_traffic, plots, results, summary
 from bench.results import Row
 from bench.shapes import FULL
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import cost, profiles
 
-_FOLDERS = {"machine-code": "compiler", "host-time": "host"}  # the top of bench/results is for GPUs alone
+_FOLDERS = {
+    "machine-code": "compiler",
+    "launch-path": "host",
+    "host-time": "host",
+    "layer-traffic": "traffic",
+}  # the top of bench/results is for GPUs alone
 _TITLES = {"overlap-emulated": "overlap, with an emulated link", "overlap": "overlap, on real ranks"}
 _MODELLED_TOKENS = (128, 512, 1024, 2048, 4096, 8192, 16384)
 _SHOWN_CASES = ("gelu-", "gelu_tanh-", "gated-silu-")
@@ -83,9 +88,26 @@ def modelled(folder: Path, page: Path) -> Iterator[str]:
     yield summary.table("modelled", sorted(shown, key=lambda row: row["case"].lower()))
 
 
-def host(folder: Path, page: Path) -> Iterator[str]:
+def _host_table(suite: str, folder: Path) -> Iterator[str]:
     for document in _documents(folder / _FOLDERS["host-time"], results.MODULES):
-        yield from (_origin("Measured on", document), host_time.table(document["rows"]))
+        yield from (_origin("Measured on", document), host_time.tables(document["rows"])[suite])
+
+
+def launch(folder: Path, page: Path) -> Iterator[str]:
+    return _host_table("launch-path", folder)
+
+
+def search(folder: Path, page: Path) -> Iterator[str]:
+    return _host_table("schedule-search", folder)
+
+
+def host(folder: Path, page: Path) -> Iterator[str]:
+    return _host_table("host-time", folder)
+
+
+def traffic(folder: Path, page: Path) -> Iterator[str]:
+    for document in _documents(folder / _FOLDERS["layer-traffic"], results.MODULES):
+        yield from (_origin("Counted on", document), layer_traffic.table(document["rows"]))
 
 
 def compiler(folder: Path, page: Path) -> Iterator[str]:
@@ -109,7 +131,7 @@ def compiler(folder: Path, page: Path) -> Iterator[str]:
 
 def rewrite(folder: Path, page: Path) -> None:
     text = page.read_text("utf-8")
-    for section in (gpu, modelled, host, compiler):
+    for section in (gpu, modelled, traffic, launch, search, host, compiler):
         begin, end = (f"<!-- {edge} {section.__name__} -->" for edge in ("begin", "end"))
         if not (found := re.search(f"{begin}.*{end}", text, re.DOTALL)):
             raise SystemExit(f"{page} lacks the marks {begin} and {end}")

@@ -11,7 +11,9 @@ class Shape(NamedTuple):
     intermediate: int
     ranks: int
     activation: str
-    gated: bool = False  # a gated MLP has no biases
+    gated: bool = False  # Llama's layer: a gated MLP, RMSNorm, rotary positions and no biases
+    heads: int = 0  # with any, it is also measured as a whole block
+    kv_heads: int = 0  # where there are fewer
 
     @property
     def stripe(self) -> int:
@@ -26,9 +28,10 @@ class Shape(NamedTuple):
         return Work(layer, self.hidden, widths, self.ranks, self.gated)
 
 
-HEADLINE = Shape("headline", 8192, 32768, 8, "gelu")
-LLAMA_70B = Shape("Llama 3 70B", 8192, 28672, 8, "silu", gated=True)
-LLAMA_8B = Shape("Llama 3 8B", 4096, 14336, 4, "silu", gated=True)
+ROPE_THETA = 5e5
+HEADLINE = Shape("headline", 8192, 32768, 8, "gelu", heads=64)
+LLAMA_70B = Shape("Llama 3 70B", 8192, 28672, 8, "silu", gated=True, heads=64, kv_heads=8)
+LLAMA_8B = Shape("Llama 3 8B", 4096, 14336, 4, "silu", gated=True, heads=32, kv_heads=8)
 
 
 class LayerCall(NamedTuple):
@@ -86,7 +89,7 @@ FULL = Sizes(
     overlap_tokens=(8192, 2048, 5003, 512, 64, 1),
 )
 TINY = Sizes(
-    (Shape("tiny", 32, 128, 8, "gelu_tanh"), Shape("tiny gated", 32, 128, 8, "silu", gated=True)),
+    (Shape("tiny", 32, 128, 8, "gelu_tanh"), Shape("tiny gated", 32, 128, 8, "silu", True, 16, 8)),
     heads=8,
     tokens=(72,),
     decode_tokens=(1,),

@@ -10,7 +10,7 @@ from bench.race import Rig
 from bench.results import Row
 from bench.shapes import Shape, Sizes
 
-PHASES = ("tests", "gemm", "mlp", "decode", "overlap-emulated", "sanitizer", "shared-card", "tuning")
+PHASES = ("tests", "gemm", "mlp", "layer", "decode", "overlap-emulated", "sanitizer", "shared-card", "tuning")
 Key = tuple[str, str]
 
 # Seconds that the first steps can count on. They are estimates for 16 cores, and add up to just under 9 minutes.
@@ -19,7 +19,7 @@ Key = tuple[str, str]
 # kernels for each of an MLP's GEMMs, two forward and four backward. The other steps find most of their kernels cached.
 _SHARES = {"tests": 100, "tuning": 110, "gemm": 12, "mlp": 70, "overlap-emulated": 32}
 # Seconds after which a step has hung. The longest fits into one run of the default length.
-_LIMITS = {"tests": 450, "sanitizer": 450, "tuning": 300, "mlp": 240, "shared-card": 240}
+_LIMITS = {"tests": 450, "sanitizer": 450, "tuning": 300, "mlp": 240, "layer": 300, "shared-card": 240}
 _LIMIT = 150
 
 
@@ -52,14 +52,16 @@ def _tuned_then_timed(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel
     name = f"{shape.name}{', sequence parallel' * sequence_parallel} at {tokens} tokens"
     tune = Step("tuning", name, partial(tuning.tune, shape, tokens, sequence_parallel), shape.name)
     cases = suites.cases(sizes, shape, tokens, sequence_parallel)
-    return [tune, *(Step(case.suite, str(case), case, shape.name, tune.key) for case in cases)] if cases else []
+    return (
+        [tune, *(Step(case.suite, str(case), case.__call__, shape.name, tune.key) for case in cases)] if cases else []
+    )
 
 
 def plan(rig: Rig) -> list[Step]:
     sizes, real = rig.sizes, not rig.rehearsal
     (headline, *others), (most, *fewer) = sizes.shapes, sizes.token_counts()
     first = [*_commands("tests", commands.kernel_tests(rig.rehearsal)), *_tuned_then_timed(sizes, headline, most)]
-    steps = [step._replace(share=_SHARES[step.phase]) for step in first]
+    steps = sorted((step._replace(share=_SHARES.get(step.phase, 0)) for step in first), key=lambda step: not step.share)
     steps += _tuned_then_timed(sizes, headline, most, sequence_parallel=True)
     check, *ragged = _commands("shared-card", *commands.shared_card(rig.rehearsal))
     steps += [check, *_commands("tests", *commands.stream_tests() * real)]

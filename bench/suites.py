@@ -63,12 +63,12 @@ def _cublaslt(mlp: Any, x: Tensor) -> Tensor:
 
 
 class _Shard:
-    """The checked contenders for one rank's shard of an MLP."""
+    """The checked contenders for one rank's shard of an "mlp" or a "block"."""
 
-    def __init__(self, shape: Shape, tokens: int, train: bool, rig: Rig, plain_name: str) -> None:
-        ours = layers.our_layer("mlp", shape, device=rig.device, dtype=DTYPE)
-        self.plain = partial(layers.plain_shard, "mlp", shape, 1, ours)
-        x, dy = rig.randn(2, tokens, shape.hidden)
+    def __init__(self, layer: str, shape: Shape, tokens: int, train: bool, rig: Rig, plain_name: str) -> None:
+        ours = layers.our_layer(layer, shape, shape.heads, device=rig.device, dtype=DTYPE)
+        self.plain = partial(layers.plain_shard, layer, shape, shape.heads, ours)
+        x, dy = rig.randn(2, *[1] * (layer == "block"), tokens, shape.hidden)
         self.step = partial(layers.step, x=x, dy=dy, train=train)
         self.exact = layers.step(self.plain(torch.float64), x.double(), dy.double(), train)()
         self.contenders: dict[str, Contender] = {plain_name: self.step(self.plain(DTYPE))}
@@ -76,7 +76,7 @@ class _Shard:
         with tp.explain() as trace:
             self.enter("ours", ours)
         self.choices = {"gemms": [f"{choice.config or choice.backend}: {choice.reason}" for choice in trace.gemms]}
-        if shape.activation == "gelu_tanh" and not shape.gated and not train:
+        if (layer, shape.activation, shape.gated, train) == ("mlp", "gelu_tanh", False, False):
             self.enter("cublaslt", partial(_cublaslt, self.plain(DTYPE)))
 
     def enter(self, name: str, layer: Any) -> None:
@@ -84,14 +84,15 @@ class _Shard:
         check(name, self.contenders[name](), self.expected, self.exact)
 
 
-def mlp(shape: Shape, tokens: int, train: bool, rig: Rig) -> Iterator[Row]:
-    shard = _Shard(shape, tokens, train, rig, "eager")
+def against_eager_and_compiled(layer: str, shape: Shape, tokens: int, train: bool, rig: Rig) -> Iterator[Row]:
+    shard = _Shard(layer, shape, tokens, train, rig, "eager")
     absent = {"absent": {"compile": "the case ended before it had compiled"}}
     yield timings(rig.time(shard.contenders, graph=False)) | shard.choices | absent
     torch.compiler.reset()  # or past eight shapes it would run eagerly, in silence
     # Inductor's own graphs could not be freed when we choose. The second timing puts every contender in one.
     how = {"backend": "eager"} if rig.rehearsal else {"mode": "max-autotune-no-cudagraphs"}
-    (compiled := shard.plain(DTYPE)).compile(fullgraph=True, dynamic=False, **how)
+    shard.step(compiled := shard.plain(DTYPE))()  # its first call makes the table of rotary angles
+    compiled.compile(fullgraph=True, dynamic=False, **how)
     shard.enter("compile", compiled)
     yield (row := timings(rig.time(shard.contenders, graph=False)) | shard.choices)
     yield row | {"in_graph": timings(rig.time(shard.contenders, graph=True))}
@@ -106,8 +107,8 @@ def _copy_gbps(rig: Rig) -> float:
 
 
 def decode(shape: Shape, tokens: int, rig: Rig) -> Iterator[Row]:
-    shard = _Shard(shape, tokens, False, rig, "cublas")
-    row = timings(rig.time(shard.contenders, graph=True)) | shard.choices
+    shard = _Shard("mlp", shape, tokens, False, rig, "cublas")
+    row: Row = timings(rig.time(shard.contenders, graph=True)) | shard.choices
     gbps = 1e-3 * (2 + shape.gated) * shape.hidden * shape.stripe * DTYPE.itemsize / row["ours_us"]
     yield row | {"bandwidth_share": round(gbps / _copy_gbps(rig), 3), "copy_gbps": round(_copy_gbps(rig))}
 
@@ -126,7 +127,7 @@ def overlap_emulated(call: LayerCall, rig: Rig) -> Iterator[Row]:
     with imaginary_mesh(rig.device, call.shape.ranks) as mesh:
         overlap = emulated_overlap(call, mesh, rig)
         curve_us = sum(overlap.link.profile.link_us(message.kind, message.nbytes) for message in overlap.messages)
-        row = overlap.measure() | {"emulated": True, "curve_us": round(curve_us, 1)}
+        row: Row = overlap.measure() | {"emulated": True, "curve_us": round(curve_us, 1)}
         for name, key in zip(_UNCAPPED, ("default_nccl_speedup", "ring_speedup")):
             row[key] = round(row["peers_us"][PLAIN_PEER] / row["variants_us"][name], 3)
         yield row
@@ -146,7 +147,9 @@ def cases(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel: bool = Fal
         for layout, (m, n, k) in products.items():
             found.append(Case("gemm", f"{m}x{n}x{k} {layout}", t, partial(gemm, m, n, k, layout)))
         for train, what in enumerate(("forward", "forward + backward")):
-            found.append(Case("mlp", f"{s.name} {what}", t, partial(mlp, s, t, bool(train))))
+            for suite, layer in (("mlp", "mlp"), ("layer", "block"))[: 1 + bool(s.heads)]:
+                run = partial(against_eager_and_compiled, layer, s, t, bool(train))
+                found.append(Case(suite, f"{s.name} {what}", t, run))
     if t in sizes.decode_tokens and not sequence_parallel:
         found.append(Case("decode", s.name, t, partial(decode, s, t)))
     for call in sorted(sizes.layer_calls(), key=lambda call: (call.train, call.layer != "mlp")):

@@ -9,9 +9,9 @@ from bench.results import Row, failed
 from bench.shapes import FULL, HEADLINE
 
 
-def speedup(row: Row) -> float:
-    """Over the fastest peer."""
-    return min(row["peers_us"].values()) / row["ours_us"]
+def speedup(row: Row, peer: str | None = None) -> float:
+    """Over that peer, or over the fastest."""
+    return (row["peers_us"][peer] if peer else min(row["peers_us"].values())) / row["ours_us"]
 
 
 class Target(NamedTuple):
@@ -21,6 +21,7 @@ class Target(NamedTuple):
     cases: int  # that it covers, in a whole run
     covers: Callable[[Row], bool] = lambda row: True
     combine: Callable[[list[float]], float] = geometric_mean
+    peer: str | None = None
 
 
 def _overlap(about: str, least: float, covers: Callable[[Row], bool], combine: Any = geometric_mean) -> Target:
@@ -33,9 +34,12 @@ def _headline(layer: str) -> Callable[[Row], bool]:
 
 
 _CALLS = len(FULL.shapes) * len(FULL.tokens)
+_LAYERS = 2 * sum(bool(shape.heads) for shape in FULL.shapes) * len(FULL.tokens)
 TARGETS = (
     Target("gemm", "our kernel in three layouts, over cuBLAS", 0.97, 3 * _CALLS),
     Target("mlp", "a rank's shard, over the fastest of eager, torch.compile and cuBLASLt", 1.05, 2 * _CALLS),
+    Target("layer", "a rank's whole block, over eager PyTorch", 1.25, _LAYERS, peer="eager"),
+    Target("layer", "a rank's whole block, over torch.compile", 1.05, _LAYERS, peer="compile"),
     Target("decode", "1 to 64 tokens in a CUDA graph, over cuBLAS", 1.0, len(FULL.shapes) * len(FULL.decode_tokens)),
     _overlap("MLPs from 2048 tokens up", 1.15, lambda row: row["case"].endswith("mlp") and row["tokens"] >= 2048),
     _overlap("the headline MLP at 8192 tokens", 1.25, _headline("mlp")),
@@ -48,11 +52,11 @@ def _standing(target: Target, rows: list[Row]) -> str:
     rows = [row for row in rows if not row.get("absent")]  # the peer that is missing may be the fastest
     if not rows:
         return "unmeasured"
-    figure = target.combine([speedup(row) for row in rows])
+    figure = target.combine([speedup(row, target.peer) for row in rows])
     verdict = "met" if figure >= target.least else "missed"
     text = f"{figure:.3f}x: " + (verdict if len(rows) >= target.cases else f"only {len(rows)} of {target.cases} cases")
     if all("in_graph" in row for row in rows):
-        text += f" ({target.combine([speedup(row['in_graph']) for row in rows]):.3f}x in a graph)"
+        text += f" ({target.combine([speedup(row['in_graph'], target.peer) for row in rows]):.3f}x in a graph)"
     text += " (untuned)" * any(row.get("after_tuning") is False for row in rows)
     return text + " (stale)" * any(row.get("stale") for row in rows)
 

@@ -31,12 +31,13 @@ class _Alone(Shard):
 
 
 def shards(shape: Shape, sequence_parallel: bool) -> list[Shard]:
-    """One rank's shard with no link, as the `gemm`, `mlp` and `decode` suites run it, and then as one of the ranks."""
+    """One rank's shard with no link, as all but the overlap suite run it, and then as one of the ranks."""
     head_dim, kind = gcd(shape.hidden, 128), (shape.activation, shape.gated, not shape.gated, shape.norm)
 
     def sizes(parts: int) -> Sizes:
         heads = cdiv(shape.hidden // head_dim, parts)
-        return Sizes(shape.hidden, shape.intermediate // parts, heads, heads, head_dim, 1, 0, *kind)
+        kv_heads = cdiv(heads * shape.kv_heads, shape.heads) if shape.kv_heads else heads
+        return Sizes(shape.hidden, shape.intermediate // parts, heads, kv_heads, head_dim, 1, 0, *kind)
 
     linked = Shard(sizes(1), shape.ranks, DTYPE, sequence_parallel)
     return [linked] if sequence_parallel else [_Alone(sizes(shape.ranks), 1, DTYPE), linked]

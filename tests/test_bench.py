@@ -29,7 +29,7 @@ def test_the_pass_rehearses(tmp_path):
     }  # fmt: skip
     document = results.load(tmp_path / "rehearsal-on-cpu.json")
     assert {outcome["suite"] for outcome in document["checks"]} == set(steps.PHASES)
-    assert {row["suite"] for row in document["rows"]} == {"gemm", "mlp", "decode", "overlap-emulated"}
+    assert {row["suite"] for row in document["rows"]} == {"gemm", "mlp", "layer", "decode", "overlap-emulated"}
     assert all(row["after_tuning"] and "absent" not in row for row in document["rows"])
     assert {name for row in document["rows"] for name in row["peers_us"]} == {
         "cublas", "eager", "compile", "cublaslt", "cublas+link"

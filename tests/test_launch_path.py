@@ -1,4 +1,4 @@
-"""Triton's real launchers, on a stub of CUDA's driver. A replay must hand it the very bytes that Triton's own path does.
+"""Triton's real launchers, on a stub of CUDA's driver. A replay must give it the bytes that Triton's own path does.
 
 The stub cannot share a process with the interpreter or a real driver, so it runs in a worker.
 """

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -56,13 +57,13 @@ def test_a_replayed_block_gives_the_same_bits_on_new_inputs_and_weights(mesh, in
 
 
 def test_every_result_is_a_new_tensor_and_none_is_kept():
-    ours, _ = mlp_pair(None)
+    layers = [mlp_pair(None)[0]]
     with torch.inference_mode():
         inputs = [randn(2, 16) for _ in range(4)]
-        results = [ours(x) for x in inputs]
-        assert_equal(results, [worked_out(lambda x=x: ours(x)) for x in inputs])
-    alive = [weakref.ref(tensor) for tensor in (*inputs, *results, ours.fc1.weight)]
-    del inputs, results, ours
+        results = [layers[0](x) for x in inputs]
+        assert_equal(results, [worked_out(partial(layers[0], x)) for x in inputs])
+    alive = [weakref.ref(tensor) for tensor in (*inputs, *results, layers.pop().fc1.weight)]
+    del inputs, results
     gc.collect()
     assert not any(reference() is not None for reference in alive)
 

@@ -15,7 +15,7 @@ from tp_triton.kernels.tilings import prefers_tma
 
 # Copying an element takes an H100 about as long as multiplying it by 500 others at full rate. Scalar loads on small
 # tiles are assumed to run at a fifth of that rate, so a copy pays from about 150 uses.
-_LEAST_USES = 256
+LEAST_USES = 256
 
 
 class Operands(NamedTuple):
@@ -32,7 +32,7 @@ def _refused(matrix: Tensor) -> bool:
 
 def readable(matrix: Tensor, uses: int) -> Tensor:
     """`matrix`, or a copy that TMA can read. For an operand of several GEMMs, each of which would make its own."""
-    pays = uses >= _LEAST_USES and _refused(matrix) and backend_for(matrix) is TRITON
+    pays = uses >= LEAST_USES and _refused(matrix) and backend_for(matrix) is TRITON
     return repitched(matrix) if pays and prefers_tma(card_of(matrix.device)) else matrix
 
 
@@ -46,7 +46,7 @@ def arranged(given: Operands, card: Card) -> Operands:
     columns = b.shape[1] if summed else sum(right.shape[1] for right in rights)
     # One refused operand is enough to rule TMA out, so all of them have to pay.
     refusals = [uses for side, uses in ((lefts, columns), (rights, rows)) if any(map(_refused, side))]
-    if refusals and min(refusals) >= _LEAST_USES and rows > SMALL_BATCH and prefers_tma(card):
+    if refusals and min(refusals) >= LEAST_USES and rows > SMALL_BATCH and prefers_tma(card):
         lefts, rights = ([repitched(m) if _refused(m) else m for m in side] for side in (lefts, rights))
     if len({right.stride() for right in rights}) > 1:
         rights = [_by_rows(right) if summed else _by_rows(right.T).T for right in rights]

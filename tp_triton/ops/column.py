@@ -1,7 +1,7 @@
 """Column-parallel projections of one input: `x [..., hidden]` to a shard `[..., width]` for each `Linear`.
 
-Up to three projections share one gather and one GEMM forward. Their terms of the input's gradient share one GEMM and one
-reduction.
+Up to three projections share one gather and one GEMM forward. Their terms of the input's gradient share one GEMM
+and one reduction.
 """
 
 from typing import NamedTuple
