@@ -25,7 +25,6 @@ class GPT(nn.Module):
 
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.mesh = mesh
         self.embedding = tp.VocabParallelEmbedding(len(ALPHABET), HIDDEN, mesh=mesh, sequence_parallel=True)
         self.blocks = nn.Sequential(
             *(tp.ParallelBlock(HIDDEN, HEADS, rope_theta=1e4, mesh=mesh, sequence_parallel=True) for _ in range(LAYERS))
@@ -35,7 +34,7 @@ class GPT(nn.Module):
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         hidden = F.layer_norm(self.blocks(self.embedding(ids)), (HIDDEN,))
-        return tp.vocab_parallel_cross_entropy(self.head(hidden), targets, self.mesh)
+        return tp.linear_cross_entropy(hidden, self.head, targets)
 
 
 def train(model: nn.Module, steps: int, device: str) -> Iterator[float]:

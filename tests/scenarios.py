@@ -5,7 +5,7 @@ import torch
 from tests.helpers import integers
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import Link
-from tp_triton.ops import block, column, mlp, row
+from tp_triton.ops import block, column, head_loss, mlp, row
 from tp_triton.ops.parallel import Parallel
 from tp_triton.ops.tensors import MLP, Block, Linear, Norm
 from tp_triton.schedule import profiles
@@ -14,7 +14,7 @@ LAYERS = ["column", "row", "mlp", "block"]
 PROFILE = profiles.preset("nvlink", 2)
 COLLECTIVES = {
     "all_reduce": lambda mine: mine + mine.flip(-1),
-    "all_gather": lambda mine: torch.cat([mine, 1 - mine]),
+    "all_gather": lambda mine: torch.cat([mine, 1 + mine]),  # a softmax's sums must stay positive
     "reduce_scatter": lambda mine: mine.chunk(2)[0] - mine.chunk(2)[1],
 }
 
@@ -45,6 +45,7 @@ class Scenario:
             "column": [own, *linear * 2],
             "row": [stripe, *linear],
             "mlp": [own, *linear * 3],
+            "head and loss": [own, *linear],
             "block": [own, (size,), (size,), stripe, *linear * 4],
         }
         self.tensors = [integers(*shape, dtype=dtype, most=1) for shape in shapes[layer]]
@@ -56,6 +57,10 @@ class Scenario:
         if self.layer == "column":
             sharded = [column.SHARDED] * 2
             return torch.add(*column.column(x, tuple(linears), column.Settings(self.parallel, sharded, sharded, None)))
+        if self.layer == "head and loss":
+            tokens = x[..., 0].numel() * self.parallel.slices
+            target = torch.arange(tokens, device=x.device) % x.shape[-1]
+            return head_loss.head_loss(x, target, target != 1, *linears, head_loss.Settings(self.parallel, x.shape[-1]))
         if self.layer == "row":
             return row.row(x, *linears, self.parallel)
         if self.layer == "mlp":

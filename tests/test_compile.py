@@ -92,7 +92,8 @@ class Model(nn.Module):
 
     def forward(self, ids):
         x = self.dropout(self.down(self.up(self.mlp(self.block(self.embedding(ids))))))
-        return tp.vocab_parallel_cross_entropy(self.head(x), ids, self.mesh)
+        fused = tp.linear_cross_entropy(x, self.head, ids, label_smoothing=0.1, softcap=3.0)
+        return fused + tp.vocab_parallel_cross_entropy(self.head(x), ids, self.mesh)
 
 
 @pytest.mark.fallback

@@ -76,7 +76,7 @@ def check_an_error_in_flight(seed):
     assert_equal(seen[:2], torch.full((2, 2), 2.0))
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", [*LAYERS, "head and loss"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_any_legal_order_gives_the_serial_result(layer, sequence_parallel):
     for seed in SEEDS:
@@ -169,7 +169,7 @@ def test_the_cost_model_plays_the_gemms_and_transfers_that_the_pipeline_issues(l
     assert messages == [message for message in trace.collectives if message != norms_gradients]
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", [*LAYERS, "head and loss"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize("count", [1, 2, 4])
 def test_a_transfer_is_capped_exactly_when_a_gemm_runs_beside_it(layer, sequence_parallel, count):

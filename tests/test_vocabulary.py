@@ -31,7 +31,8 @@ def test_a_tied_embedding_head_and_loss(mesh, sequence_parallel, size):
     expected = F.cross_entropy(F.linear(dense(ids) + 1, dense.weight).flatten(0, 1), target.flatten())
     (loss + expected).backward()
     torch.testing.assert_close((loss, embedding.weight.grad.full_tensor()), (expected, dense.weight.grad))
-    assert all(collective.nbytes <= 24 * 8 * 4 for collective in trace.collectives)  # never the logits
+    statistics = ("all_gather", mesh.size() * 24 * 3 * 4)  # three numbers a token from each rank, never the logits
+    assert all(collective.nbytes <= 24 * 8 * 4 or collective == statistics for collective in trace.collectives)
     state = tp.full_state_dict(nn.Sequential(embedding, head))
     assert state["0.weight"] is state["1.weight"]
 

@@ -11,10 +11,11 @@ from tp_triton.nn.attention import ParallelAttention
 from tp_triton.nn.block import ParallelBlock
 from tp_triton.nn.dropout import Dropout
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
+from tp_triton.nn.loss import linear_cross_entropy, vocab_parallel_cross_entropy
 from tp_triton.nn.mlp import ParallelGatedMLP, ParallelMLP
 from tp_triton.nn.sequence import gather_sequence, split_sequence
 from tp_triton.nn.state import full_state_dict
-from tp_triton.nn.vocabulary import VocabParallelEmbedding, vocab_parallel_cross_entropy
+from tp_triton.nn.vocabulary import VocabParallelEmbedding
 from tp_triton.ops.column import linear
 from tp_triton.trace import explain
 
@@ -32,6 +33,7 @@ __all__ = [
     "full_state_dict",
     "gather_sequence",
     "linear",
+    "linear_cross_entropy",
     "load_pretrained",
     "parallelize",
     "save_pretrained",

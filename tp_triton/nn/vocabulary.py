@@ -1,4 +1,4 @@
-"""An embedding and a loss, split by vocabulary. The head between them is a `ColumnParallelLinear`."""
+"""An embedding that is split by vocabulary. The head that goes with it is a `ColumnParallelLinear`."""
 
 from typing import Any, Self
 
@@ -7,12 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton.comm.groups import locate
 from tp_triton.nn.base import Device, ShardedLayer, check_sizes
 from tp_triton.nn.dense import check_dense
 from tp_triton.ops import pairs
-from tp_triton.ops.checks import check_device, check_dtype, check_ids, check_sequence, check_tensor
-from tp_triton.ops.cross_entropy import cross_entropy
+from tp_triton.ops.checks import check_device, check_ids, check_sequence, check_tensor
 from tp_triton.sharding import Split, span
 
 
@@ -63,7 +61,7 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self._local("weight")
-        _check_integers("the ids", input, weight)
+        check_integers("the ids", input, weight)
         scattered = self.sequence_parallel and self.ranks > 1
         if scattered:
             check_sequence(input.shape[-1] if input.dim() else 1, self.ranks)
@@ -80,30 +78,7 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
         return f"{nn.Embedding.extra_repr(self)}, {super().extra_repr()}"
 
 
-def vocab_parallel_cross_entropy(
-    logits: Tensor, target: Tensor, mesh: DeviceMesh | None, *, ignore_index: int = -100, reduction: str = "mean"
-) -> Tensor:
-    """`F.cross_entropy` of this rank's `logits [..., classes]` and the same `target [...]` on every rank.
-
-    `mesh` has no default: without one, each rank would take its own classes for the whole vocabulary.
-    """
-    group, _, _ = locate(mesh)
-    check_tensor("the logits", logits)
-    check_dtype(logits)
-    _check_integers("the target", target, logits)
-    if logits.dim() == 0 or logits.shape[:-1] != target.shape:
-        raise ValueError(f"logits of shape {list(logits.shape)} do not go with a target of shape {list(target.shape)}")
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    flat = target.flatten().long()
-    counted = flat != ignore_index
-    losses = cross_entropy(logits.reshape(flat.shape[0], logits.shape[-1]), flat, counted, group)
-    if reduction == "none":
-        return losses.view(target.shape)
-    return losses.sum() / counted.sum() if reduction == "mean" else losses.sum()
-
-
-def _check_integers(name: str, ids: Tensor, beside: Tensor) -> None:
+def check_integers(name: str, ids: Tensor, beside: Tensor) -> None:
     check_tensor(name, ids)
     if ids.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} must be int64 or int32, not {ids.dtype}")

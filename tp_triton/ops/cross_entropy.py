@@ -1,4 +1,4 @@
-"""Cross entropy over logits `[tokens, this rank's classes]`. Two numbers a token travel, never the logits.
+"""Cross entropy over logits `[tokens, this rank's classes]`. Three numbers a token travel, never the logits.
 
 The result is each token's loss, in fp32 or wider, and zero where not counted.
 """
@@ -9,10 +9,24 @@ import torch
 from torch import Tensor
 
 from tp_triton.comm.groups import link_named
+from tp_triton.comm.link import Link
+from tp_triton.compute import loss
+from tp_triton.kernels.loss import Labels
 from tp_triton.ops.checks import check_ids
 from tp_triton.ops.library import Results, define
 
-_PIECE = 2**26  # elements that are held in fp32 at a time
+
+class Options(NamedTuple):
+    smoothing: float = 0.0
+    softcap: float = 0.0  # zero for none
+
+    @property
+    def cap(self) -> float | None:
+        return self.softcap or None
+
+    def labels(self, column: Tensor, classes: Tensor) -> Labels:
+        """`classes` is a wide scalar: their number, over all ranks."""
+        return Labels(column, self.smoothing, self.smoothing / classes if self.smoothing else None)
 
 
 class Inputs(NamedTuple):
@@ -23,68 +37,65 @@ class Inputs(NamedTuple):
 
 class Settings(NamedTuple):
     group: str
+    options: Options
 
 
 class Saved(NamedTuple):
-    log_sum: Tensor  # over all ranks' classes
-    column: Tensor  # the target among this rank's classes, or -1
+    normaliser: Tensor  # as `loss.gradient` takes it
+    column: Tensor  # the target, counted from this rank's first class
+    classes: Tensor
 
 
-def _wide(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
+def _from_all(link: Link, mine: Tensor) -> Tensor:
+    if link.ranks == 1:
+        return mine[None]
+    return link.run("all_gather", mine.new_empty((link.ranks, *mine.shape)), mine[None])
 
 
-def _pieces(logits: Tensor, *others: Tensor) -> zip:
-    rows = max(1, _PIECE // max(1, logits.shape[1]))
-    return zip(*(tensor.split(rows) for tensor in (logits, *others)))
+def combine(link: Link, statistics: Tensor, normaliser: Tensor | None) -> Tensor:
+    """Each token's loss, from every rank's `loss.statistics`. It fills `normaliser`, if backward will need one.
+
+    The maximum and the log stay apart, since their sum would round a small loss away beside large logits.
+    """
+    maxima, masses, scores = _from_all(link, statistics).unbind(2)
+    maximum = maxima.amax(0)
+    log_mass = (masses * (maxima - maximum).exp_()).sum(0).log_()
+    if normaliser is not None:
+        torch.stack([maximum, log_mass], 1, out=normaliser)
+    return maximum - scores.sum(0) + log_mass
 
 
 def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
     logits, target, _ = inputs
-    loss = logits.new_empty(target.shape, dtype=_wide(logits))
-    return [loss], Saved(torch.empty_like(loss), target.new_empty(target.shape)) if save else None
+    losses = logits.new_empty(target.shape, dtype=loss.wide(logits))
+    if not save:
+        return [losses], None
+    return [losses], Saved(losses.new_empty((*target.shape, 2)), target.new_empty(target.shape), losses.new_empty(()))
 
 
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
-    logits, target, counted = inputs
+    (logits, target, counted), (losses,), options = inputs, results, settings.options
     link, (tokens, width) = link_named(settings.group), logits.shape
-    link.compare("cross entropy", {"the number of tokens": tokens}, {"the target": target})
-
-    def from_all(mine: Tensor) -> Tensor:
-        if link.ranks == 1:
-            return mine[None]
-        return link.run("all_gather", mine.new_empty((link.ranks, *mine.shape)), mine[None])
-
-    widths = from_all(target.new_full((), width))  # the shards may be uneven, and the host need not know how
+    link.compare("cross entropy", {"the number of tokens": tokens, "the options": options}, {"the target": target})
+    widths = _from_all(link, target.new_full((), width))  # the shards may be uneven, and the host need not know how
     size = widths.sum()
     check_ids(target, ~counted | ((target >= 0) & (target < size)), "target", size)
-    column = target - widths[: link.rank].sum()
-    column = torch.where(counted & (column >= 0) & (column < width), column, -1)
-    mine = logits.new_zeros((2, tokens), dtype=_wide(logits))
-    for piece, log_sum in _pieces(logits, mine[0]):
-        torch.logsumexp(piece.to(mine.dtype), 1, out=log_sum)
-    if width:
-        mine[1] = torch.where(column >= 0, logits.gather(1, column.clamp(min=0)[:, None])[:, 0], 0)
-    everyone = from_all(mine)
-    log_sum = everyone[:, 0].logsumexp(0)
-    results[0].copy_(torch.where(counted, log_sum - everyone[:, 1].sum(0), 0))
+    column, classes = target - widths[: link.rank].sum(), size.to(losses.dtype)
+    statistics = losses.new_empty((tokens, 3))
+    loss.statistics(logits, options.labels(column, classes), options.cap, statistics)
+    losses.copy_(torch.where(counted, combine(link, statistics, saved.normaliser if saved else None), 0))
     if saved is not None:
-        saved.log_sum.copy_(log_sum)
         saved.column.copy_(column)
+        saved.classes.copy_(classes)
 
 
 def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
-    logits, _, counted = inputs
-    if not logits.shape[1]:
-        return
-    for piece, out, grad, log_sum, column in _pieces(logits, d.logits, torch.where(counted, grads[0], 0), *saved):
-        softmax = (piece - log_sum[:, None]).exp_()
-        softmax.scatter_add_(1, column.clamp(min=0)[:, None], -(column >= 0).to(softmax.dtype)[:, None])
-        torch.mul(softmax, grad[:, None], out=out)
+    labels, d_loss = settings.options.labels(saved.column, saved.classes), torch.where(inputs.counted, grads[0], 0)
+    loss.gradient(inputs.logits, labels, settings.options.cap, saved.normaliser, d_loss, d.logits)
 
 
 OP = define("cross_entropy", allocate, forward, backward)
 
 
-def cross_entropy(logits: Tensor, target: Tensor, counted: Tensor, group: str) -> Tensor:
-    return OP.apply(Inputs(logits, target, counted), Settings(group))[0]
+def cross_entropy(logits: Tensor, target: Tensor, counted: Tensor, group: str, options: Options) -> Tensor:
+    return OP.apply(Inputs(logits, target, counted), Settings(group, options))[0]

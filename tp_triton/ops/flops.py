@@ -16,10 +16,12 @@ def count(
     op: Op[Inputs, Settings],
     describe: Callable[[Inputs, Settings], Description],
     operands: Callable[[Inputs], Sequence[tuple[Any, Any]]],
+    recomputes: bool = False,
 ) -> None:
     """`operands` gives the input and the weight of each of `Work.weights`, with True for an input made inside the op.
 
-    Backward has a GEMM of the forward one's size for each of the two that gets a gradient.
+    Backward has a GEMM of the forward one's size for each of the two that gets a gradient, and the forward
+    one again if the op `recomputes`.
     """
 
     def each(tensors: Sequence[Any], fields: Sequence[Any]) -> list[int]:
@@ -33,7 +35,7 @@ def count(
         grads: Any, tensors: Sequence[Any], saved: Any, needs: Any, again: bool, *fields: Any, **_: Any
     ) -> int:
         wanted = operands(flat.like(flat.unflatten(op.inputs, tensors), needs))
-        return sum(flops * sum(pair) for flops, pair in zip(each(tensors, fields), wanted))
+        return sum(flops * (recomputes + sum(pair)) for flops, pair in zip(each(tensors, fields), wanted))
 
     for name, formula in ((op.name, forward), (f"{op.name}_backward", backward)):
         register_flop_formula(getattr(torch.ops.tp_triton, name), get_raw=True)(formula)

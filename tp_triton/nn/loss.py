@@ -1,0 +1,126 @@
+"""Cross entropy over a vocabulary that is split between the ranks: from logits, or together with the head."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton.comm.groups import locate
+from tp_triton.nn import fusion
+from tp_triton.nn.linear import ColumnParallelLinear
+from tp_triton.nn.vocabulary import check_integers
+from tp_triton.ops import head_loss
+from tp_triton.ops.checks import check_dtype, check_ids, check_input, check_tensor
+from tp_triton.ops.cross_entropy import Options, cross_entropy
+
+_FP32 = torch.finfo(torch.float32)
+
+
+def vocab_parallel_cross_entropy(
+    logits: Tensor, target: Tensor, mesh: DeviceMesh | None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """`F.cross_entropy` of this rank's `logits [..., classes]` and the same `target [...]` on every rank.
+
+    `mesh` has no default: without one, each rank would take its own classes for the whole vocabulary.
+    `ignore_index` and `reduction` are as in `linear_cross_entropy`.
+    """
+    group, _, _ = locate(mesh)
+    flat, counted = _targets(target, logits, "the logits", ignore_index, reduction)
+    losses = _from_logits(logits, target.shape, flat, counted, group, Options())
+    return _reduced(losses, counted, target.shape, reduction)
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    head: ColumnParallelLinear,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`F.cross_entropy` of `head(hidden)` over the whole vocabulary, with logits for one chunk of tokens at a time.
+
+    Backward computes each chunk's logits again. The result is in fp32 or wider, and the same on every rank.
+
+    Args:
+        hidden: `[..., features]`. If the head is sequence parallel, this rank's slice of dim -2.
+        head: The projection onto the vocabulary. Its `chunks`, `sequence_parallel` and `reduce_dtype` apply. If it
+            has a hook, a patched forward or an activation, it is called on all tokens, and `tp.explain()` says so.
+        target: The class of each token, `[...]`, whole and the same on every rank.
+        ignore_index: A target with this value adds nothing to the loss, and is left out of the mean.
+        reduction: "mean", "sum", or "none" for a loss of `target`'s shape.
+        label_smoothing: The part of each target's probability, from 0 to 1, that is spread over all classes.
+        softcap: If given, the loss is that of `softcap * tanh(logits / softcap)`.
+    """
+    if not isinstance(head, ColumnParallelLinear):
+        raise TypeError(f"the head must be a tp.ColumnParallelLinear, not a {type(head).__name__}")
+    options = _options(label_smoothing, softcap)
+    check_input(hidden, head.in_features, head.sequence_parallel, "the head takes")
+    flat, counted = _targets(target, hidden, "the input", ignore_index, reduction)
+    parallel, tokens = head._parallel(head._width()), list(hidden.shape[:-1])
+    if parallel.scattered:
+        tokens[-1] *= parallel.slices
+    if list(target.shape) != tokens:
+        whole = ", for the whole sequence" if parallel.scattered else ""
+        raise ValueError(
+            f"an input of shape {list(hidden.shape)} needs a target of shape {tokens}{whole}, not {list(target.shape)}"
+        )
+    size = head.out_features
+    check_ids(flat, ~counted | ((flat >= 0) & (flat < size)), "target", size)
+    if _may_fuse(head):
+        settings = head_loss.Settings(parallel, size, options)
+        losses = head_loss.head_loss(hidden, flat, counted, head._tensors(), settings)
+    else:
+        group = locate(None)[0] if head.gather_output else head.group
+        losses = _from_logits(head(hidden), target.shape, flat, counted, group, options)
+    return _reduced(losses, counted, target.shape, reduction)
+
+
+def _may_fuse(head: ColumnParallelLinear) -> bool:
+    """`gather_output` is no obstacle here, where nobody sees the logits. It is the last that the rule looks for."""
+    parts = [fusion.Part("the head", head, (ColumnParallelLinear,))]
+    if head.gather_output and fusion.obstacle(parts, head) == f"the head has gather_output={head.gather_output!r}":
+        return True
+    return fusion.may_fuse("head and loss", parts, head)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _options(smoothing: Any, softcap: Any) -> Options:
+    if not (_is_number(smoothing) and 0 <= smoothing <= 1):
+        raise ValueError(f"label_smoothing must be a number from 0 to 1, not {smoothing!r}")
+    if softcap is not None and not (_is_number(softcap) and _FP32.tiny <= softcap <= _FP32.max):
+        raise ValueError(f"softcap must be None, or a positive number that is finite in fp32, not {softcap!r}")
+    return Options(float(smoothing), 0.0 if softcap is None else float(softcap))
+
+
+def _targets(target: Tensor, x: Tensor, name: str, ignore_index: Any, reduction: Any) -> tuple[Tensor, Tensor]:
+    """The flattened target and which of it counts, after the checks that both losses share."""
+    check_tensor(name, x)
+    check_integers("the target", target, x)
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not isinstance(ignore_index, int) and not hasattr(ignore_index, "__index__"):
+        raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
+    flat = target.flatten().long()
+    return flat, flat != ignore_index
+
+
+def _from_logits(
+    logits: Tensor, shape: torch.Size, flat: Tensor, counted: Tensor, group: str, options: Options
+) -> Tensor:
+    check_dtype(logits)
+    if logits.dim() == 0 or logits.shape[:-1] != shape:
+        raise ValueError(f"logits of shape {list(logits.shape)} do not go with a target of shape {list(shape)}")
+    return cross_entropy(logits.reshape(flat.shape[0], logits.shape[-1]), flat, counted, group, options)
+
+
+def _reduced(losses: Tensor, counted: Tensor, shape: torch.Size, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses.view(shape)
+    return losses.sum() / counted.sum() if reduction == "mean" else losses.sum()
