@@ -15,7 +15,8 @@ from tp_triton.kernels.device import launching_on
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.kernels.tile import read, write
 
-_TILE, _WARPS = 4096, 16
+_TILE = 4096
+_STATISTICS_WARPS, _GRADIENT_WARPS = 16, 8  # the other way round, each spills at some widths
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # a maximum starts here, since -inf less -inf is NaN
 _COMPILED = tl.constexpr(not INTERPRETED)
 
@@ -137,7 +138,7 @@ def launch_statistics(logits: Tensor, labels: Labels, cap: float | None, out: Te
     rows, columns = _tiling(logits.shape[1])
     with launching_on(logits.device):
         grid = (cdiv(len(logits), rows),)
-        loss_statistics[grid](*_shared(logits, labels, cap), out, rows, columns, num_warps=_WARPS)
+        loss_statistics[grid](*_shared(logits, labels, cap), out, rows, columns, num_warps=_STATISTICS_WARPS)
 
 
 def launch_gradient(
@@ -146,8 +147,9 @@ def launch_gradient(
     rows, columns = _tiling(logits.shape[1])
     with launching_on(logits.device):
         loss_gradient[cdiv(len(logits), rows), cdiv(logits.shape[1], columns)](
-            *_shared(logits, labels, cap), normaliser, d_loss, out, out.stride(0), rows, columns, num_warps=_WARPS
-        )
+            *_shared(logits, labels, cap), normaliser, d_loss, out, out.stride(0), rows, columns,
+            num_warps=_GRADIENT_WARPS,
+        )  # fmt: skip
 
 
 def _shared(logits: Tensor, labels: Labels, cap: float | None) -> tuple[Any, ...]:
