@@ -1,7 +1,8 @@
 from dataclasses import replace
-from itertools import pairwise
+from itertools import combinations, pairwise, product
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
@@ -11,8 +12,9 @@ import tp_triton as tp
 from tests.helpers import assert_exactly_dense, fresh_mesh, integers
 from tests.test_mlp import integer_pair
 from tp_triton.schedule import chunks as schedule
-from tp_triton.schedule import profiles
-from tp_triton.schedule.cost import best_backward, timeline, total_us
+from tp_triton.schedule import order, profiles, search, steps
+from tp_triton.schedule.batch import COUNTS, SLOTS, Batch
+from tp_triton.schedule.cost import best_backward, layer_of, timeline, total_us
 from tp_triton.schedule.work import Work
 from tp_triton.sharding import Split
 
@@ -31,6 +33,16 @@ works = st.builds(
     st.sampled_from([2, 4, 8]),
 )
 links = st.sampled_from([profiles.preset(link, 8) for link in profiles.LINKS])
+LAYERS = [
+    Work(layer, 8192, (1024, 3584) if layer == "block" else (3584,), 8, True, sequence_parallel)
+    for layer, sequence_parallel in product(["column", "row", "mlp", "block"], [False, True])
+    if layer != "column" or sequence_parallel
+]
+each_layer = pytest.mark.parametrize("work", LAYERS, ids=lambda work: work.layer + "+sp" * work.sequence_parallel)
+
+
+def passes_us(work, sizes, profile, training):
+    return total_us(work, sizes, profile) + (best_backward(work, sizes, profile)[0] if training else 0.0)
 
 
 @given(works, st.integers(0, 300) | st.integers(0, 10**6), st.none() | st.integers(1, 400), links)
@@ -57,6 +69,7 @@ def test_small_batches_are_one_chunk(tokens):
 def test_the_headline_shape_is_cut_unevenly_and_says_why():
     sizes, reason, *_ = schedule.plan(HEADLINE, 8192, None, NVLINK)
     assert sizes[-1] < sizes[0] and "modelled" in reason and "NVLink" in reason
+    assert total_us(HEADLINE, [8192], NVLINK) / total_us(HEADLINE, sizes, NVLINK) > 1.23
 
 
 @pytest.mark.parametrize(
@@ -73,10 +86,88 @@ def test_one_chunk_where_overlap_would_lose(change):
 
 
 def test_a_changing_token_count_seldom_searches():
-    schedule._choose.cache_clear()
+    schedule.forget()
     for tokens in range(1, 8193):
         schedule.plan(HEADLINE, tokens, None, NVLINK)
     assert schedule._choose.cache_info().misses < 50
+
+
+@each_layer
+def test_a_new_token_count_plays_a_few_batches_and_prepares_nothing(work):
+    def step(tokens):
+        schedule.plan(work, tokens // work.slices, None, NVLINK, training=True)
+        schedule.plan_backward(work, tokens // work.slices, None, NVLINK)
+
+    def counted(owner, name):
+        return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+    search.search_for.cache_clear()
+    layer_of.cache_clear()
+    schedule.forget()
+    step(256)
+    step(8192)
+    for tokens in (300, 1000, 5000, 20000, 123456, 10**6):
+        with counted(Batch, "times_us") as batches, counted(steps.Steps, "table") as tables:
+            with counted(order, "record") as recordings:
+                step(tokens)
+            assert 1 <= batches.call_count <= 3 and tables.call_count <= 1 and not recordings.called
+
+
+@each_layer
+@pytest.mark.parametrize("link", profiles.LINKS)
+def test_the_search_comes_close_to_trying_every_cut(work, link):
+    profile, training = profiles.preset(link, 8), work.sequence_parallel
+    for tiles in (2, 5, 8):
+        edges = (ends for count in range(tiles) for ends in combinations(range(1, tiles), count))
+        cuts = [[128 * (stop - start) for start, stop in pairwise((0, *ends, tiles))] for ends in edges]
+        least_us = min(passes_us(work, cut, profile, training) for cut in cuts)
+        assert min(search.search_for(work, profile, training).best_cuts(128 * tiles))[0] <= 1.03 * least_us
+
+
+@given(works, st.integers(1, 2**22), links, st.booleans())
+def test_the_search_reports_the_models_own_times_to_the_bit(work, tokens, profile, training):
+    cuts = search.search_for(work, profile, training).best_cuts(tokens := schedule.bucket(tokens))
+    assert cuts[0][1] == (tokens,)
+    for us, sizes in cuts:
+        assert sum(sizes) == tokens and all(size > 0 and size % 128 == 0 for size in sizes)
+        assert us == passes_us(work, sizes, profile, training)
+
+
+@given(works, links, st.booleans(), st.randoms(use_true_random=True))
+def test_a_batch_times_any_cut_as_the_model_does(work, profile, training, random):
+    layer, tokens = layer_of(work), 1000
+    ends = [sorted(random.sample(range(1, tokens), count - 1)) for count in COUNTS]
+    sizes = np.concatenate([np.diff([0, *own, tokens]) for own in ends])
+    batch = Batch([layer.forward, layer.backward][: 1 + training], profile)
+    times = batch.times_us(sizes[:, None], layer.steps.table(np.arange(tokens + 1.0), profile))
+    assert times[:, 0].tolist() == [passes_us(work, sizes[slots].tolist(), profile, training) for slots in SLOTS]
+
+
+@given(works, st.lists(st.integers(1, 30000), min_size=1, max_size=10), st.none() | st.integers(0, 4), links)
+def test_the_total_is_the_end_of_the_timeline(work, sizes, beside, profile):
+    profile = replace(profile, launch_us=1e-9, collective_launch_us=1e-9)
+    assert total_us(work, sizes, profile, beside) == max(span.end_us for span in timeline(work, sizes, profile, beside))
+
+
+@given(works, st.lists(st.integers(1, 40000), min_size=2, max_size=4), links)
+def test_a_schedule_does_not_depend_on_what_was_planned_before(work, counts, profile):
+    def plans(tokens):
+        return schedule.plan(work, tokens, None, profile), schedule.plan_backward(work, tokens, None, profile)
+
+    schedule.forget()
+    in_turn = [plans(tokens) for tokens in counts]
+    search.search_for.cache_clear()
+    layer_of.cache_clear()
+    schedule.forget()
+    assert plans(counts[-1]) == in_turn[-1]
+
+
+@each_layer
+def test_the_tuner_gets_one_cut_of_each_length_and_none_worse_than_a_call_finds(work):
+    ranked = schedule.candidates(work, 8192, NVLINK)
+    assert ranked == sorted(ranked) and sorted(len(sizes) for _, sizes in ranked) == list(COUNTS)
+    quick = {len(sizes): us for us, sizes in search.search_for(work, NVLINK, False).best_cuts(8192)}
+    assert all(us <= quick[len(sizes)] for us, sizes in ranked)
 
 
 def test_a_measured_schedule_overrules_the_model_and_survives_encoding():
@@ -126,6 +217,8 @@ def test_there_is_one_compute_stream_and_one_link(work, sizes, beside):
 def test_the_curves():
     assert [NVLINK.link_us("all_reduce", mib * 2**20) for mib in (64, 96, 1024)] == [348, 497, 4810]
     assert NVLINK.link_us("all_gather", 2**20) == 29
+    sizes = np.array([0, 1, 1000, 2**20, 96 * 2**20, 2**29, 2**30])
+    assert NVLINK.link_us("all_reduce", sizes).tolist() == [NVLINK.link_us("all_reduce", int(n)) for n in sizes]
 
 
 @pytest.mark.fallback

@@ -1,18 +1,17 @@
 """How many chunks, and how large. Pure functions of sizes and an agreed profile, so every rank gets one answer."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tp_triton.kernels.config import cdiv
+from tp_triton.schedule import cost
 from tp_triton.schedule.cost import best_backward, total_us
 from tp_triton.schedule.profiles import Profile
+from tp_triton.schedule.search import TILE_ROWS, search_for
 from tp_triton.schedule.work import Work
 
-TILE_ROWS = 128
-_MOST_CHUNKS = 8
-_RATIOS = (1.0, 0.8, 0.6, 0.4, 1.3, 2.0)  # of each chunk to the one before
 _LEAST_GAIN = 1.05  # the model is rough, and one chunk cannot lose
 _NOTHING_TO_HIDE = "no chunk would have anything to hide"
 
@@ -38,15 +37,7 @@ def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training
         return Schedule(_cut(tokens, ()), "one rank has nothing to hide")
     if tokens * slices <= TILE_ROWS:
         return Schedule(_cut(tokens, ()), "one tile of tokens cannot be cut")
-    chosen = _choose(work, bucket(tokens * slices), profile, training)
-    sizes = _cut(tokens, (end // slices for end in accumulate(chosen.sizes[:-1])))
-    # The cut was chosen for the top of the bucket. Further down, its last chunk may be too small to pay.
-    if len(sizes) > 1 and not chosen.measured:
-        cut_us, whole_us = (_time(work, [n * slices for n in cut], profile, training) for cut in (sizes, [tokens]))
-        if cut_us > whole_us:
-            reason = f"modelled, the best cut for {bucket(tokens * slices)} tokens loses; {profile.source}"
-            return Schedule((tokens,), reason)
-    return chosen._replace(sizes=sizes)
+    return _fit(work, tokens, profile, training)
 
 
 def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile) -> Schedule:
@@ -59,6 +50,13 @@ def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile)
     beside = best_backward(work, [size * work.slices for size in found.sizes], profile)[1]
     reason = f"modelled best with {beside} of the weights' gradients beside the reduction"
     return found._replace(reason=f"{found.reason}; {reason}" if work.sequence_parallel else reason, beside=beside)
+
+
+def forget() -> None:
+    """Makes every token count new again, for a benchmark. What is prepared once for each kind of layer stays."""
+    _fit.cache_clear()
+    _choose.cache_clear()
+    cost.forget()
 
 
 def _time(work: Work, sizes: Sequence[int], profile: Profile, training: bool) -> float:
@@ -80,24 +78,30 @@ def key(work: Work, tokens: int) -> str:
 
 def candidates(work: Work, tokens: int, profile: Profile) -> list[tuple[float, tuple[int, ...]]]:
     """The modelled time and sizes of the best schedule of each length, best first. `tokens` is a `bucket`."""
-    time = cache(lambda sizes: total_us(work, sizes, profile))
-    step = max(TILE_ROWS, bucket(tokens // 64))
-    best: list[tuple[int, ...]] = [(tokens,)]
-    for count in range(2, min(_MOST_CHUNKS, tokens // step) + 1):
-        best.append(min((_weighted(tokens, weights, step) for weights in _shapes(count)), key=time))
-    best.sort(key=time)
-    for place, sizes in enumerate(best[:3]):  # waves make the cost jagged, so the leaders climb tile by tile
-        while time(nearby := min(_nudged(sizes, step), key=time, default=sizes)) < time(sizes):
-            best[place] = sizes = nearby
-    return sorted((time(sizes), sizes) for sizes in set(best))
+    return sorted(search_for(work, profile, False).best_cuts(tokens, thorough=True))
+
+
+@lru_cache(maxsize=64)
+def _fit(work: Work, tokens: int, profile: Profile, training: bool) -> Schedule:
+    """The bucket's cut, ended at `tokens`."""
+    slices = work.slices
+    chosen = _choose(work, bucket(tokens * slices), profile, training)
+    sizes = _cut(tokens, (end // slices for end in accumulate(chosen.sizes[:-1])))
+    # The cut was chosen for the top of the bucket. Further down, its last chunk may be too small to pay.
+    if len(sizes) > 1 and not chosen.measured:
+        cut_us, whole_us = (_time(work, [n * slices for n in cut], profile, training) for cut in (sizes, [tokens]))
+        if cut_us > whole_us:
+            reason = f"modelled, the best cut for {bucket(tokens * slices)} tokens loses; {profile.source}"
+            return Schedule((tokens,), reason)
+    return chosen._replace(sizes=sizes)
 
 
 @lru_cache(maxsize=4096)
 def _choose(work: Work, tokens: int, profile: Profile, training: bool) -> Schedule:
-    if measured := dict(profile.confirmed).get(key(work, tokens)):
+    if profile.confirmed and (measured := dict(profile.confirmed).get(key(work, tokens))):
         return Schedule(measured, "measured fastest by tp-triton tune", measured=True)
-    whole_us = _time(work, (tokens,), profile, training)
-    best_us, sizes = min((_time(work, cut, profile, training), cut) for _, cut in candidates(work, tokens, profile))
+    cuts = search_for(work, profile, training).best_cuts(tokens)
+    (whole_us, _), (best_us, sizes) = cuts[0], min(cuts)
     modelled = "modelled, forward and backward," if training else "modelled"
     if whole_us < _LEAST_GAIN * best_us:
         return Schedule((tokens,), f"{modelled} {whole_us:.0f} us, and no cut gains 5%; {profile.source}")
@@ -114,23 +118,3 @@ def _even(tokens: int, chunks: int, tile: int) -> tuple[int, ...]:
     chunks = min(chunks, tokens)
     step = tile if tokens >= tile * chunks else 1
     return _cut(tokens, (cdiv(tokens // step * i, chunks) * step for i in range(1, chunks)))
-
-
-def _shapes(count: int) -> Iterator[list[float]]:
-    """Nothing hides the last chunk's transfer, nor the first's where compute waits for it. So the ends may be small."""
-    for ratio in _RATIOS:
-        yield [ratio**i for i in range(count)]
-        if ratio <= 1:
-            yield [0.4, *(ratio**i for i in range(count - 1))]
-
-
-def _weighted(tokens: int, weights: list[float], step: int) -> tuple[int, ...]:
-    ends = list(accumulate(weights))
-    return _cut(tokens, (round(tokens * end / ends[-1] / step) * step for end in ends[:-1]))
-
-
-def _nudged(sizes: tuple[int, ...], step: int) -> Iterator[tuple[int, ...]]:
-    for i in range(len(sizes) - 1):
-        for move in (-2 * step, -step, step, 2 * step):
-            if sizes[i] + move > 0 and sizes[i + 1] - move > 0:
-                yield (*sizes[:i], sizes[i] + move, sizes[i + 1] - move, *sizes[i + 2 :])

@@ -1,15 +1,18 @@
 """What the cost model knows of a machine: the card's rates and the link's curve."""
 
 import json
-from bisect import bisect_left
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from math import inf
 from typing import Any
+
+import numpy as np
 
 from tp_triton.kernels.config import Card
 
 Curve = tuple[tuple[int, float], ...]  # (bytes, microseconds), by rising size
+Numbers = Any  # one number, or a NumPy array of them
 
 # 8 x H100 on NVLink, bf16, 1 to 512 MiB, measured by the authors of TokenWeave (microsoft/tokenweave, figure 5).
 _NVLINK_ALL_REDUCE = (36, 56, 67, 94, 137, 219, 348, 646, 1231, 2405)
@@ -55,16 +58,28 @@ class Profile:
         if not all(sizes and all(type(size) is int and size > 0 for size in sizes) for _, sizes in self.confirmed):
             raise ValueError(f"confirmed chunk sizes must be positive integers, not {self.confirmed}")
 
-    def link_us(self, kind: str, nbytes: int) -> float:
+    def __hash__(self) -> int:
+        """A profile is in a cache key at every call of a layer, so this leaves out the long fields."""
+        return hash((self.source, self.link_sms, self.tflops, self.all_reduce[-1], len(self.confirmed)))
+
+    def link_us(self, kind: str, nbytes: Numbers) -> Numbers:
         """Straight lines between the curve's points; flat below the first, and at the last one's rate above it."""
-        curve = self.all_reduce if kind == "all_reduce" else self.scatter
-        if nbytes <= curve[0][0]:
-            return curve[0][1]
-        if nbytes >= curve[-1][0]:
-            return curve[-1][1] * nbytes / curve[-1][0]
-        index = bisect_left(curve, (nbytes,))
-        (below, below_us), (above, above_us) = curve[index - 1], curve[index]
-        return below_us + (above_us - below_us) * (nbytes - below) / (above - below)
+        edges, lines = self._lines[kind != "all_reduce"]
+        line = lines.take(edges.searchsorted(nbytes, "right"), 1)
+        start, start_us, rise_us, run = line.tolist() if line.ndim == 1 else line
+        return start_us + rise_us * (nbytes - start) / run
+
+    @cached_property
+    def _lines(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Of each curve: the sizes at which a new line starts, and each line's start and slope."""
+        found = []
+        for curve in (self.all_reduce, self.scatter):
+            between = [
+                (size, us, next_us - us, next_size - size) for (size, us), (next_size, next_us) in pairwise(curve)
+            ]
+            lines = [(0, curve[0][1], 0, 1), *between, (0, 0, curve[-1][1], curve[-1][0])]
+            found.append((np.array([size for size, _ in curve], float), np.array(lines, float).T.copy()))
+        return found
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

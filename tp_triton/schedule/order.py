@@ -1,0 +1,146 @@
+"""The order in which the pipeline issues a stage's steps, on one compute stream and one link.
+
+The order depends on the number of chunks and not on their sizes. So it is recorded once, and played with any costs.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+from tp_triton.schedule.profiles import Numbers, Profile
+from tp_triton.schedule.work import Gemm, Needed, Send, Stage, Step
+
+
+class Gradient(NamedTuple):
+    """A weight's, over all tokens."""
+
+    weight: Gemm
+
+
+Part = tuple[Step | Gradient, ...]  # one transfer, or kernels that run back to back
+
+# (chunk, row, compute, transfer): a part starts when the events numbered `compute` and `transfer` have both ended.
+# Events count from 1, and 0 is the start of the stage. A weight's gradient has the chunk -1. The row of costs is twice
+# the part's number, plus one for kernels that run while a transfer is in flight. Part 0 is empty, and ends a stage.
+Event = tuple[int, int, int, int]
+
+
+class Order(NamedTuple):
+    events: list[Event]
+    last: list[int]  # the event that ends the stage, for each count of weights' gradients beside the last transfers
+
+
+class Pass:
+    """A layer's forward or backward pass. It adds its stages' parts to `parts`, which gives them their numbers."""
+
+    def __init__(self, stages: Sequence[Stage], parts: list[Part]) -> None:
+        self.stages, start = list[tuple[Stage, int]](), len(parts)
+        for stage in stages:
+            self.stages.append((stage, len(parts)))
+            parts += _parts(stage)
+        self.parts = range(start, len(parts))
+        sends = [isinstance(step, Send) for stage in stages for step in stage.steps]
+        self._launches = sends.count(False), sends.count(True), sum(len(stage.weights) for stage in stages)
+        self._besides = range(len(stages[0].weights) + 1)
+        self.orders = lru_cache(maxsize=32)(self._record)
+
+    def _record(self, count: int) -> list[Order]:
+        return [record(stage, first, count, self._besides) for stage, first in self.stages]
+
+    def device_us(self, costs: Sequence[Sequence[float]]) -> list[float]:
+        """By how many weights' gradients run beside the last transfers. `costs` are as `play` takes them."""
+        times = [0.0] * len(self._besides)
+        for events, last in self.orders(len(costs) - 1):
+            ends = play(events, costs)
+            times = [us + ends[event] for us, event in zip(times, last)]
+        return times
+
+    def host_us(self, count: Numbers, profile: Profile) -> Numbers:
+        """Of the launches for `count` chunks."""
+        kernels, transfers, gradients = self._launches
+        chunk_us = kernels * profile.launch_us + transfers * profile.collective_launch_us
+        return count * chunk_us + gradients * profile.launch_us
+
+
+def record(stage: Stage, first: int, count: int, besides: Sequence[int]) -> Order:
+    """`count` chunks, and then an ending for each of `besides`. The stage's parts are numbered from `first`."""
+    recorder = _Recorder(stage, first, count)
+    active, waiting = list[int](), list(reversed(range(count)))
+    while waiting or active:
+        active = [chunk for chunk in waiting[-1:] + active if recorder.advance(chunk)]
+        del waiting[-1:]
+    for chunk in range(count):
+        recorder.wait(chunk, Needed.BY_WEIGHTS)
+    if not recorder.flying:  # there is nothing to run beside, so one ending does for all
+        return Order(recorder.events, [recorder.finish(0)] * len(besides))
+    return Order(recorder.events, [recorder.fork().finish(beside) for beside in besides])
+
+
+def play(events: Iterable[Event], costs: Sequence[Sequence[float] | Mapping[int, float]]) -> list[float]:
+    """When each event ends, if it takes `costs[chunk][row]`. So the costs at all the tokens come last."""
+    ends = [0.0]
+    for chunk, row, compute, transfer in events:
+        one, other = ends[compute], ends[transfer]
+        ends.append((one if one > other else other) + costs[chunk][row])  # `max` would double the time
+    return ends
+
+
+def _parts(stage: Stage) -> list[Part]:
+    """A chunk's, and then one for each weight."""
+    found: list[Part] = []
+    for sends, group in groupby(stage.steps, lambda step: isinstance(step, Send)):
+        steps = tuple(group)
+        found += [(step,) for step in steps] if sends else [steps]
+    return found + [(Gradient(weight),) for weight in stage.weights]
+
+
+class _Recorder:
+    def __init__(self, stage: Stage, first: int, count: int) -> None:
+        numbered = list(enumerate(_parts(stage), first))
+        self.gradients = [number for number, part in numbered if isinstance(part[0], Gradient)]
+        self.parts = numbered[: len(numbered) - len(self.gradients)]
+        self.events: list[Event] = []
+        self.issued = [0] * count  # how many parts each chunk has issued
+        self.flying: dict[tuple[int, Needed], int] = {}  # the event of each transfer that is not yet waited for
+        self.last_compute = self.last_transfer = self.awaited = 0
+
+    def fork(self) -> "_Recorder":
+        """It goes on from here by itself, and adds to the same list of events."""
+        fork = copy(self)
+        fork.issued, fork.flying = [*self.issued], {**self.flying}
+        return fork
+
+    def compute(self, chunk: int, number: int) -> None:
+        self.events.append((chunk, 2 * number + bool(self.flying), self.last_compute, self.awaited))
+        self.last_compute = len(self.events)
+
+    def wait(self, chunk: int, needed: Needed) -> None:
+        """Transfers end in the order of their events, so only the latest counts."""
+        self.awaited = max(self.awaited, self.flying.pop((chunk, needed), 0))
+
+    def advance(self, chunk: int) -> bool:
+        """Issues parts up to the next transfer that the chunk waits for. Returns whether more compute follows."""
+        self.wait(chunk, Needed.NEXT)
+        for number, (step, *_) in self.parts[self.issued[chunk] :]:
+            self.issued[chunk] += 1
+            if not isinstance(step, Send):
+                self.compute(chunk, number)
+                continue
+            self.events.append((chunk, 2 * number, self.last_compute, self.last_transfer))
+            self.flying[chunk, step.needed] = self.last_transfer = len(self.events)
+            if step.needed is not Needed.BY_WEIGHTS:
+                return step.needed is Needed.NEXT
+        return False
+
+    def finish(self, beside: int) -> int:
+        """The first `beside` of the weights' gradients run beside the last transfers. Returns the last event."""
+        for number in self.gradients[:beside]:
+            self.compute(-1, number)
+        for chunk in range(len(self.issued)):
+            self.wait(chunk, Needed.LAST)
+            self.advance(chunk)
+        for number in (*self.gradients[beside:], 0):
+            self.compute(-1, number)
+        return len(self.events)

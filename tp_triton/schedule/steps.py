@@ -1,0 +1,79 @@
+"""What a step costs, for one token count or for an array of them.
+
+Every rank has to get the same bits, so the arithmetic is element-wise: no BLAS, and no sum that NumPy may reorder.
+"""
+
+from collections.abc import Sequence
+from functools import cache, reduce
+from itertools import zip_longest
+from operator import add
+
+import numpy as np
+
+from tp_triton.kernels.tilings import modelled_tiles
+from tp_triton.schedule.order import Gradient, Part
+from tp_triton.schedule.profiles import Numbers, Profile
+from tp_triton.schedule.work import Elementwise, Gemm, Send, Work
+
+_GAP_US = 3.0  # assumed, between kernels on a stream
+
+
+def gemm_us(m: Numbers, n: Numbers, k: Numbers, itemsize: int, sms: Numbers, profile: Profile) -> Numbers:
+    """Whole waves of the best tiling on `sms` SMs, or the memory traffic where that takes longer."""
+    rows, columns, row_operations = _tiles(np.broadcast(m, n, sms).ndim)
+    waves = np.ceil(np.ceil(m / rows) * np.ceil(n / columns) / sms)
+    operations = (waves * (np.minimum(m, rows) * row_operations)).min(0)  # on the busiest SM, for each step of K
+    sm_rate = profile.tflops * 1e6 / profile.sms / (1 if itemsize == 2 else 8)  # operations a microsecond
+    memory_us = ((m + n) * k + m * n) * (itemsize / profile.memory_gbps / 1e3)
+    us = _GAP_US + np.maximum(operations * (k / sm_rate), memory_us)
+    return us if us.ndim else float(us)
+
+
+@cache
+def _tiles(ndim: int) -> list[np.ndarray]:
+    """Rows, columns, and a row's operations weighted by the tiling's rate; on an axis in front of `ndim` others."""
+    tiles = [(rows, columns, 2 * columns / rate) for rows, columns, rate in modelled_tiles()]
+    return [np.array(values, float).reshape(-1, *[1] * ndim) for values in zip(*tiles)]
+
+
+def elementwise_us(step: Elementwise, tokens: Numbers, profile: Profile) -> Numbers:
+    return _GAP_US + tokens * (step.bytes_per_token / profile.memory_gbps / 1e3)
+
+
+def sides(step: Gemm | Gradient, tokens: int) -> tuple[int, int, int]:
+    """M, N and K."""
+    return (tokens, *step) if isinstance(step, Gemm) else (*step.weight, tokens)
+
+
+class Steps:
+    """A layer's distinct steps as arrays, so that one call times all those of a sort."""
+
+    def __init__(self, work: Work, parts: Sequence[Part]) -> None:
+        steps = dict.fromkeys(step for part in parts for step in part)
+        gemms = [step for step in steps if isinstance(step, Gemm | Gradient)]
+        sends = [step for step in steps if isinstance(step, Send)]
+        others = [step for step in steps if isinstance(step, Elementwise)]
+        none, one = (np.array([sides(step, tokens) for step in gemms], float).T[..., None].copy() for tokens in (0, 1))
+        self._itemsize, self._fixed_sides, self._sides_per_token = work.itemsize, none, one - none
+        # A layer has all-reduces, or else gathers and scatters, which share a curve.
+        self._kind = sends[0].kind if sends else "all_reduce"
+        self._sent = np.array([work.message_bytes(step.kind, 1) for step in sends], float)[:, None]
+        moved: Numbers = np.array([step.bytes_per_token for step in others], float)[:, None]
+        self._elementwise = Elementwise(moved)
+        # Where `table` has each step's time. `None` is the zero that pads the shorter parts.
+        alone = {step: row for row, step in enumerate([*gemms, *[None] * len(gemms), *sends, *others, None])}
+        crowded = alone | {step: alone[step] + len(gemms) for step in gemms}
+        padded = zip_longest(*parts)
+        self._terms = np.array([[rows[step] for step in nth for rows in (alone, crowded)] for nth in padded])
+
+    def table(self, tokens: np.ndarray, profile: Profile) -> np.ndarray:
+        """`[2 * len(parts), len(tokens)]`: each part's time on the whole card, and then beside a transfer."""
+        shape = (self._fixed_sides + self._sides_per_token * tokens).reshape(3, -1)
+        sms = np.array([profile.sms, profile.sms - profile.link_sms], float)[:, None]
+        times = (
+            gemm_us(shape[0], shape[1], shape[2], self._itemsize, sms, profile).reshape(-1, len(tokens)),
+            profile.link_us(self._kind, self._sent * tokens),
+            elementwise_us(self._elementwise, tokens, profile),
+            np.zeros((1, len(tokens))),
+        )
+        return reduce(add, np.concatenate(times).take(self._terms, 0))
