@@ -38,7 +38,7 @@ class Batch:
         self._levels = [(slice(start, stop), awaited[:, start:stop].copy()) for start, stop in edges]
         self._passes = []
         for which in passes:
-            last = np.reshape([last for own, last in lasts if own is which], (len(COUNTS), len(which.stages), -1))
+            last = np.array([ends for own, ends in lasts if own is which]).reshape(len(COUNTS), len(which.stages), -1)
             host_us = which.host_us(np.array(COUNTS)[:, None], profile)
             self._passes.append((places[last].transpose(1, 2, 0).copy(), host_us))  # [stages, besides, counts]
         self.depth, self.events = len(self._levels), len(events)

@@ -4,6 +4,7 @@ Sizes are counted in units, of which the tokens make at most 64, so every cost i
 The first round tries a family of shapes, and each later one moves a few units between the chunks of the best so far.
 """
 
+from collections.abc import Iterator
 from functools import cache, lru_cache, reduce
 from itertools import accumulate, permutations, product
 from operator import add, mul
@@ -30,7 +31,7 @@ _BUDGET, _EVENTS_A_LEVEL, _SET_UP = 80, 35, 9
 _THOROUGH_ROUNDS = 24  # for the tuner, which has time
 
 _STARTS = np.array([slots.start for slots in SLOTS])
-_LENGTHS = np.repeat(np.arange(len(COUNTS)), COUNTS)  # each slot's place in `COUNTS`
+_LENGTHS: np.ndarray = np.repeat(np.arange(len(COUNTS)), COUNTS)  # each slot's place in `COUNTS`
 _EACH_SLOT = np.arange(len(_LENGTHS))
 
 
@@ -93,22 +94,28 @@ def _shapes() -> tuple[np.ndarray, np.ndarray]:
     """The fractions at which each chunk starts and ends, `[2, slots, cuts]`; and 1 for the largest chunk of a cut."""
     edges, largest = [], []
     for count in COUNTS:
-        shapes = []
-        for ratio, head, tail in product(_RATIOS, _ENDS, _ENDS):
-            weights = list(accumulate([ratio] * count, mul))  # not `**`, whose last bit depends on the C library
-            weights[0] *= head
-            weights[-1] *= tail
-            shapes.append(weights)
+        shapes = list(_weights(count))
         ends = np.array([[0.0, *accumulate(weights)] for weights in shapes]).T
         edges.append(np.stack([ends[:-1], ends[1:]]) / ends[-1])
         largest.append(np.arange(count)[:, None] == np.argmax(shapes, 1))
     return np.concatenate(edges, 1), np.concatenate(largest).astype(int)
 
 
+def _weights(count: int) -> Iterator[list[float]]:
+    if count == 2:  # there is only one edge, so it can be tried all the way along
+        yield from ([cut + 0.5, _CUTS - cut - 0.5] for cut in range(_CUTS))
+        return
+    for ratio, head, tail in product(_RATIOS, _ENDS, _ENDS):
+        weights = list(accumulate([ratio] * count, mul))  # not `**`, whose last bit depends on the C library
+        weights[0] *= head
+        weights[-1] *= tail
+        yield weights
+
+
 @cache
 def _moves() -> np.ndarray:
     """`[slots, cuts]`: no change, and then the smallest moves of units between two chunks, neighbours first."""
-    moves = np.zeros((len(_LENGTHS), _CUTS), int)
+    moves: np.ndarray = np.zeros((len(_LENGTHS), _CUTS), int)
     for count, slots in zip(COUNTS[1:], SLOTS[1:]):
         options = product(range(1, _CUTS // count + 1), permutations(range(slots.start, slots.stop), 2))
         ranked = sorted((units + 1.5 * (abs(i - j) > 1), units, i, j) for units, (i, j) in options)
