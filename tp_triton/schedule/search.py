@@ -54,8 +54,10 @@ class Search:
         unit = _unit(tokens)
         units, (table, fitted), (edges, largest) = tokens // unit, self._tables(unit), _shapes()
         ends = np.rint(edges * units).astype(int)
-        sizes = fitted.take(ends[1] - ends[0])
+        sizes = fitted.take(shaped := ends[1] - ends[0])
         sizes += largest * (units - np.add.reduceat(sizes, _STARTS)).take(_LENGTHS, 0)
+        if units <= _CUTS:  # every cut in two is there, and fitting them to waves would only lose some
+            sizes[SLOTS[1]] = shaped[SLOTS[1]]
         times, best = self._round(sizes, table)
         for _ in range((_THOROUGH_ROUNDS if thorough else self.rounds) - 1):
             times, best = self._round(best[:, None] + _moves(), table)
