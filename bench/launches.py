@@ -81,6 +81,7 @@ def cases() -> dict[str, Callable[[], None]]:
         "gated-silu-128-tokens": partial(mlp, LLAMA_8B, 128, True),
         "gated-silu-8b-1-token": partial(mlp, LLAMA_8B, 1, False),
         "head-25129-rows": partial(_run_head, "head"),
+        "head-and-loss-25129-rows": partial(_run_head, "loss"),
         "qkv": partial(_run_attention_input, 8192, True),
         "qkv-1-token": partial(_run_attention_input, 1, False),
         "elementwise": _run_elementwise,

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_triton.kernels.config import cdiv
-from tp_triton.kernels.device import launching_on
 from tp_triton.kernels.interpreter import INTERPRETED
+from tp_triton.kernels.launcher import launch
 from tp_triton.kernels.tile import read, write
 
 _TILE = 4096
@@ -121,11 +121,12 @@ def loss_gradient(
     column: tl.tensor, keep: tl.tensor, share: tl.tensor, cap: tl.tensor, normaliser: tl.tensor, d_loss: tl.tensor,
     out: tl.tensor, out_stride: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
-    row, start = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS
+    across = tl.cdiv(n, COLUMNS)
+    row, start = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
     source, result = (logits, row_stride, column_stride), (out, out_stride, 1)
     whole = n // COLUMNS * COLUMNS
     # At most one turn. As a branch, it would be merged with the one below and lose its vector loads.
-    for _ in range(start, whole, tl.num_programs(1) * COLUMNS):
+    for _ in range(start, whole, across * COLUMNS):
         _gradient_tile(
             source, result, (m, whole), row, start, column, keep, share, cap, normaliser, d_loss, ROWS, COLUMNS
         )
@@ -136,20 +137,17 @@ def loss_gradient(
 
 def launch_statistics(logits: Tensor, labels: Labels, cap: float | None, out: Tensor) -> None:
     rows, columns = _tiling(logits.shape[1])
-    with launching_on(logits.device):
-        grid = (cdiv(len(logits), rows),)
-        loss_statistics[grid](*_shared(logits, labels, cap), out, rows, columns, num_warps=_STATISTICS_WARPS)
+    arguments = *_shared(logits, labels, cap), out, rows, columns
+    launch(loss_statistics, cdiv(len(logits), rows), logits.device, *arguments, num_warps=_STATISTICS_WARPS)
 
 
 def launch_gradient(
     logits: Tensor, labels: Labels, cap: float | None, normaliser: Tensor, d_loss: Tensor, out: Tensor
 ) -> None:
     rows, columns = _tiling(logits.shape[1])
-    with launching_on(logits.device):
-        loss_gradient[cdiv(len(logits), rows), cdiv(logits.shape[1], columns)](
-            *_shared(logits, labels, cap), normaliser, d_loss, out, out.stride(0), rows, columns,
-            num_warps=_GRADIENT_WARPS,
-        )  # fmt: skip
+    blocks = cdiv(len(logits), rows) * cdiv(logits.shape[1], columns)
+    arguments = *_shared(logits, labels, cap), normaliser, d_loss, out, out.stride(0), rows, columns
+    launch(loss_gradient, blocks, logits.device, *arguments, num_warps=_GRADIENT_WARPS)
 
 
 def _shared(logits: Tensor, labels: Labels, cap: float | None) -> tuple[Any, ...]:

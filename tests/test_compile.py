@@ -85,7 +85,7 @@ class Model(nn.Module):
         super().__init__()
         shared = dict(mesh=mesh, sequence_parallel=True)
         self.mesh, self.embedding = mesh, tp.VocabParallelEmbedding(11, 8, **shared)
-        self.block = tp.ParallelBlock(8, 2, num_kv_heads=1, dropout=0.3, chunks=2, **shared)
+        self.block = tp.ParallelBlock(8, 2, num_kv_heads=1, rope_theta=1e4, dropout=0.3, chunks=2, **shared)
         self.mlp, self.dropout = tp.ParallelMLP(8, **shared), tp.Dropout(0.3, mesh=mesh)
         self.up = tp.ColumnParallelLinear(8, 5, activation="gelu", **shared)
         self.down, self.head = tp.RowParallelLinear(5, 8, mesh=mesh), tp.ColumnParallelLinear(8, 11, mesh=mesh)

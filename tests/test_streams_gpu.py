@@ -45,7 +45,7 @@ def delayed_gemms():
         yield
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", [*LAYERS, "head and loss"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_on_a_users_stream_with_delays_a_slow_link_and_reused_memory(layer, sequence_parallel):
     scenario = Scenario(layer, sequence_parallel, **SIZES)

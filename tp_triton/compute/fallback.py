@@ -12,6 +12,8 @@ from torch import Tensor
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
 
+_PIECE = 2**20  # elements
+
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
     if activation is None:
@@ -58,7 +60,12 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None, 
 
 
 def _matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None) -> None:
-    dtype = out.dtype if out.itemsize > a.itemsize else a.dtype  # a wider output must not be rounded on its way there
+    # A product that goes into something wider must not be rounded on its way there.
+    dtype = max((t for t in (a, out, e.residual) if t is not None), key=lambda t: t.itemsize).dtype
+    if dtype != a.dtype and a.numel() > _PIECE and len(a) > 1 and e.pre is None:  # or `a` would be widened whole
+        for rows in (slice(len(a) // 2), slice(len(a) // 2, None)):
+            _matmul(a[rows], b, out[rows], e if e.residual is None else e._replace(residual=e.residual[rows]), b_up)
+        return None
     if e.backward:
         return activation_backward(_product(a, b, None, dtype, None), out, e)
     if e.residual is None and e.pre is None and b_up is None and (out.dtype == dtype or e.activation is None):

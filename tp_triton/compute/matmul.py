@@ -71,7 +71,7 @@ def _launch(operands: Operands, out: Tensor, spare_sms: int) -> list[Tensor]:
     sms = max(1, card.sms - spare_sms - carveout)
     for config, reason, table in _choices(problem, card, sms, tables.loaded()):
         if config is None:
-            if out.dtype != a.dtype:  # cuBLAS was timed with an output of the operands' type
+            if any(t is not None and t.dtype != a.dtype for t in (out, epilogue.residual)):  # cuBLAS would widen `a`
                 continue
             fallback.matmul(a, b, out, epilogue, b_up, joined)
             trace.record(trace.GemmChoice(problem, "cublas", None, sms, reason))

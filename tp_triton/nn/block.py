@@ -1,7 +1,6 @@
 """The pre-norm transformer block."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,8 +15,6 @@ from tp_triton.nn.mlp import FusedMLP, ParallelGatedMLP, ParallelMLP, mlp_parts,
 from tp_triton.ops import block, norm, tensors
 from tp_triton.ops.checks import check_activation
 from tp_triton.sharding import Split
-
-_LATER_PARTS = itemgetter("attn", "norm2", "mlp")
 
 
 class Norm(ShardedLayer):
@@ -99,7 +96,8 @@ class ParallelBlock(ParallelModule):
         self.mlp = mlp(hidden_size, intermediate_size, activation=activation or default, **biases, **shared)
 
     def _later_parts(self) -> Any:
-        return _LATER_PARTS(self._modules)  # a module's own getattr takes ten times as long
+        parts = self._modules  # a module's own getattr takes ten times as long
+        return parts["attn"], parts["norm2"], parts["mlp"]
 
     def _parts(self) -> list[Part]:
         """A part that has been replaced has none of its own to look at."""

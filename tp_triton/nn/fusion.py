@@ -1,7 +1,6 @@
 """The one rule for whether a module may use its parts' weights in one op, in place of calling the parts."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -10,23 +9,21 @@ from torch import nn
 from tp_triton import private, trace
 from tp_triton.nn.base import SETTINGS, ParallelModule
 
-_shared = attrgetter("group", *SETTINGS)
-
 
 class Part(NamedTuple):
     name: str
     module: Any
     kinds: tuple[type, ...] = ()  # that the op computes the same as. If there are none, the caller has seen to that.
     original: Any = None  # if given, it must still be this very object
+    ignored: tuple[str, ...] = ()  # of its `unfusable_options`, those that make no difference to this op
 
 
 def obstacle(parts: Sequence[Part], leader: Any) -> str | None:
     """Why one op, with `leader`'s settings, would not do all that calling the parts does. None if it would."""
-    for name, module, kinds, original in parts:
+    for name, module, kinds, original, _ in parts:
         if (kinds and type(module) not in kinds) or (original is not None and module is not original):
             return f"{name} has been replaced or wrapped by a {type(module).__module__}.{type(module).__name__}"
-    shared = _shared(leader)
-    for name, module, _, _ in parts:
+    for name, module, _, _, ignored in parts:
         if not isinstance(module, nn.Module):
             continue
         if private.has_hooks(module):
@@ -34,11 +31,13 @@ def obstacle(parts: Sequence[Part], leader: Any) -> str | None:
         if "forward" in module.__dict__:
             return f"{name} has a patched forward"
         if isinstance(module, ParallelModule):
-            if _shared(module) != shared:
-                own = next((s for s in SETTINGS if getattr(module, s) != getattr(leader, s)), None)
-                return f"{name} has its own {own}={getattr(module, own)}" if own else f"{name} is on another mesh"
+            if module.group != leader.group:
+                return f"{name} is on another mesh"
+            for setting in SETTINGS if module is not leader else ():
+                if getattr(module, setting) != getattr(leader, setting):
+                    return f"{name} has its own {setting}={getattr(module, setting)}"
             for option in module.unfusable_options:
-                if getattr(module, option):
+                if getattr(module, option) and option not in ignored:
                     return f"{name} has {option}={getattr(module, option)!r}"
     return None
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.comm.groups import locate
-from tp_triton.nn import fusion
+from tp_triton.nn.fusion import Part, may_fuse
 from tp_triton.nn.linear import ColumnParallelLinear
 from tp_triton.nn.vocabulary import check_integers
 from tp_triton.ops import head_loss
@@ -70,21 +70,13 @@ def linear_cross_entropy(
         )
     size = head.out_features
     check_ids(flat, ~counted | ((flat >= 0) & (flat < size)), "target", size)
-    if _may_fuse(head):
+    if may_fuse("head and loss", [Part("the head", head, (ColumnParallelLinear,), ignored=("gather_output",))], head):
         settings = head_loss.Settings(parallel, size, options)
         losses = head_loss.head_loss(hidden, flat, counted, head._tensors(), settings)
     else:
         group = locate(None)[0] if head.gather_output else head.group
         losses = _from_logits(head(hidden), target.shape, flat, counted, group, options)
     return _reduced(losses, counted, target.shape, reduction)
-
-
-def _may_fuse(head: ColumnParallelLinear) -> bool:
-    """`gather_output` is no obstacle here, where nobody sees the logits. It is the last that the rule looks for."""
-    parts = [fusion.Part("the head", head, (ColumnParallelLinear,))]
-    if head.gather_output and fusion.obstacle(parts, head) == f"the head has gather_output={head.gather_output!r}":
-        return True
-    return fusion.may_fuse("head and loss", parts, head)
 
 
 def _is_number(value: Any) -> bool:

@@ -21,6 +21,7 @@ from tp_triton.comm.pipeline import Program
 from tp_triton.compute import loss
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.loss import Labels
+from tp_triton.kernels.pitch import new_matrix
 from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast
 from tp_triton.ops.cross_entropy import Options, combine
@@ -56,11 +57,6 @@ def describe(inputs: Inputs, settings: Settings) -> Description:
     return parallel.describe("column", settings.parallel, inputs.x.shape, weight.shape[:1], weight)
 
 
-def new_logits(x: Tensor, rows: int, width: int) -> Tensor:
-    """The buffer for a chunk's logits. Its rows may have any pitch."""
-    return x.new_empty((rows, width))
-
-
 class _Pass:
     """What the two directions share: the chunks, their labels, and their logits."""
 
@@ -73,7 +69,7 @@ class _Pass:
         self.flow = Flow(link, x.device, tokens, shared.reduce_dtype or x.dtype)
         column = self.in_order(target - span(vocabulary, link.ranks, link.rank).start)
         self.labels: Labels = options.labels(column, x.new_full((), vocabulary, dtype=loss.wide(x)))
-        self._buffer = new_logits(x, max(sizes, default=0) * shared.slices, len(self.head.weight))
+        self._buffer = new_matrix(x, max(sizes, default=0) * shared.slices, len(self.head.weight))
 
     def in_order(self, values: Tensor) -> Tensor:
         """A number for each token, in gathered order."""
@@ -88,7 +84,7 @@ class _Pass:
     def logits(self, gathered: Tensor) -> Tensor:
         """They last until the next call."""
         out = self.held_logits(len(gathered))
-        self.flow.matmul(gathered, self.head.weight.t(), out, Epilogue(bias=self.head.bias))
+        self.flow.matmul(gathered, self.head.weight.t(), out, Epilogue(bias=self.head.bias, padded=True))
         return out
 
 

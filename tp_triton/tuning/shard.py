@@ -18,7 +18,7 @@ from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn.heads import Heads
-from tp_triton.ops import block, column, mlp, row
+from tp_triton.ops import block, column, head_loss, mlp, row
 from tp_triton.ops.parallel import Parallel
 from tp_triton.ops.tensors import MLP, Block, Linear, Norm
 from tp_triton.schedule.profiles import Profile
@@ -26,8 +26,8 @@ from tp_triton.schedule.work import Work
 from tp_triton.sharding import span
 from tp_triton.tuning.timer import Call
 
-# "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's.
-LAYERS = ("column", "qkv", "head", "row", "mlp", "block")
+# "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's, and "loss" the same with its loss.
+LAYERS = ("column", "qkv", "head", "loss", "row", "mlp", "block")
 
 
 class Gemm(NamedTuple):
@@ -88,7 +88,7 @@ class Shard(NamedTuple):
     def work(self, layer: str, rank: int = 0) -> Work:
         """One of `LAYERS`."""
         (q, kv, inner), head = self.widths(rank), len(span(self.sizes.vocab, self.ranks, rank))
-        columns = {"column": (q, kv, kv), "qkv": (q + 2 * kv,), "head": (head,)}
+        columns = {"column": (q, kv, kv), "qkv": (q + 2 * kv,), "head": (head,), "loss": (head,)}
         widths = (columns | {"row": (q,), "mlp": (inner,), "block": (q, inner)})[layer]
         gated, itemsize = self.sizes.gated and layer in ("mlp", "block"), self.dtype.itemsize
         name = "column" if layer in columns else layer
@@ -108,6 +108,9 @@ class Shard(NamedTuple):
         if work.layer == "row":
             return row.Inputs(new(tokens, work.widths[0]), *linears)
         x = new(tokens // work.slices, work.hidden)
+        if layer == "loss":
+            target = torch.zeros(len(x) * work.slices, dtype=torch.int64, device=device)
+            return head_loss.Inputs(x, target, target == 0, *linears)
         if work.layer == "column":
             return column.Inputs(x, tuple(linears))
         first, *up, out = linears[work.layer == "block" :]
@@ -124,16 +127,21 @@ class Shard(NamedTuple):
         sharded = [column.SHARDED] * len(work.widths)
         ops: dict[str, tuple[Any, Any]] = {
             "column": (column.OP, column.Settings(parallel, sharded, sharded)),
+            "loss": (head_loss.OP, head_loss.Settings(parallel, self.sizes.vocab)),
             "row": (row.OP, parallel),
             "mlp": (mlp.OP, mlp.Settings(parallel, activation)),
             "block": (block.OP, block.Settings(parallel, activation, 1e-5, self.sizes.norm == "layer")),
         }
-        op, settings = ops[work.layer]
+        op, settings = ops.get(layer) or ops["column"]
         return partial(op.run_directly, inputs, settings, train)
 
     def gemms(self, tokens: int, profile: Profile) -> list[Gemm]:
         """Every GEMM of the layers on any rank, on meta tensors: for inference and, past small batches, training."""
-        absent = {"qkv": not self.sizes.fused_qkv, "head": not self.sizes.vocab}
+        absent = {
+            "qkv": not self.sizes.fused_qkv,
+            "head": not self.sizes.vocab,
+            "loss": not self.sizes.vocab or tokens <= SMALL_BATCH,
+        }
         layers = [layer for layer in LAYERS if not absent.get(layer)]
         # Ranks differ in their widths, and in that the first one's GEMMs add the residual.
         kinds = {(not rank, self.widths(rank), self.work("head", rank)): rank for rank in range(self.ranks)}
