@@ -30,7 +30,7 @@ class Problem(NamedTuple):
     k: int
     dtype: str  # "bfloat16", "float16", "float32" or "tf32"
     layout: str  # a letter an operand: N is row-major, T its transpose. Forward is NT, dgrad NN, wgrad TN.
-    epilogue: str = "none"  # `Epilogue.name`
+    epilogue: str = "none"  # `Epilogue.name`, and "+fp32" if the residual is wider than the operands
     ways: int = 1  # 2 when gate and up share the kernel
     aligned: bool = True  # whether TMA takes the operands
     widths: tuple[int, ...] = ()  # of several outputs in one launch, which add up to `n`

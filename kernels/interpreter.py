@@ -4,6 +4,7 @@ The kernels keep their arithmetic in fp32, so `tl.dot` and the two casts are all
 It also multiplies TF32 operands whole, where a GPU truncates them.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,9 @@ def _mend() -> None:
         with np.errstate(all="ignore"):  # a GPU overflows to infinity in silence, and the activations count on it
             return launch(*arguments, **keywords)
 
+    # It widens every integer operation to look for overflow, which takes half its time, and then drops the verdict.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
     builder.cast_impl = cast_impl
     builder.create_dot = create_dot
     interpreter._patch_lang_tensor = patch_lang_tensor

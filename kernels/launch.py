@@ -50,7 +50,8 @@ def describe(
     operands = (a, b, b_up, *(operand for part in joined for operand in (part.a, part.b)))
     aligned = all(tma_reads(operand, transposed(operand)) for operand in operands if operand is not None)
     parts = (sizes if len(sizes) > 1 else () for sizes in (widths, depths))
-    return Problem(m, n, k, dtype, layout, epilogue.name, 1 if b_up is None else 2, aligned, *parts)
+    wide = epilogue.residual is not None and epilogue.residual.itemsize > a.itemsize
+    return Problem(m, n, k, dtype, layout, epilogue.name + "+fp32" * wide, 1 if b_up is None else 2, aligned, *parts)
 
 
 def launch_gemm(

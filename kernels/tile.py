@@ -14,10 +14,11 @@ import triton.language as tl
 def _pointers(
     matrix: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Any:
-    rows = row + tl.arange(0, ROWS)
-    columns = column + tl.arange(0, COLUMNS)
-    pointers = matrix[0] + rows.to(tl.int64)[:, None] * matrix[1] + columns.to(tl.int64)[None, :] * matrix[2]
-    return pointers, (rows < shape[0])[:, None] & (columns < shape[1])[None, :]
+    """All that changes from tile to tile is in scalars, which leaves the registers to the accumulator."""
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    corner = matrix[0] + tl.cast(row, tl.int64) * matrix[1] + tl.cast(column, tl.int64) * matrix[2]
+    pointers = corner + rows.to(tl.int64) * matrix[1] + columns.to(tl.int64) * matrix[2]
+    return pointers, (rows < shape[0] - row) & (columns < shape[1] - column)
 
 
 @triton.jit

@@ -141,11 +141,14 @@ def _family(problem: Problem, card: Card, sms: int) -> list[Tiling]:
 
 
 def _within_registers(config: Config, problem: Problem) -> Config:
-    """Each change keeps a default from spilling, as `bench.machine_code` shows."""
+    """Each change keeps a default from spilling or overflowing shared memory, as `bench.machine_code` shows."""
     if problem.dtype == "float32" and problem.m > SMALL_BATCH:
         config = replace(config, block_k=16)
-    if problem.epilogue == "dgelu+gated" and config.subtiles == 4:
+    gated_backward = problem.epilogue.endswith("+gated") and (problem.epilogue == "dgelu+gated" or not config.tma)
+    if (gated_backward or problem.epilogue.endswith("+fp32")) and config.subtiles == 4 and config.block_n >= 128:
         config = replace(config, subtiles=8)
+    if problem.depths and not config.tma and config.block_m == config.block_n == 128:
+        config = replace(config, stages=3)
     return config
 
 

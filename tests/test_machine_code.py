@@ -51,14 +51,31 @@ def test_sm90_kernels_pass_the_gates(tmp_path):
     forms = [f"{form}{gated}" for form in ("NT {}", "NT {}+save", "NN d{}") for gated in ("", "+gated")]
     wanted = [form.format(activation) for form in forms for activation in ACTIVATIONS]
     assert by_tma >= {f"gemm {name}" for name in (*wanted, "NT none", "NN none", "TN none")}
-    assert {"finish", "norm", "norm_backward", "dropout"} <= {row["kernel"] for row in rows}
+    assert by_tma >= {"gemm NT none+3 outputs", "gemm NN none+3 terms", "gemm NN none+2 terms"}
+    others = {"finish", "norm", "norm_backward", "norm_sums", "dropout", "rotary", "loss_statistics", "loss_gradient"}
+    assert others <= {row["kernel"] for row in rows}
 
 
-@pytest.mark.parametrize("arch", ["sm80", "sm100", "sm120"])
-def test_other_cards_take_their_first_configuration(compiler, arch):
-    rows = compiler(rows_for, CARDS[arch], ["gelu-training", "gated-silu-inference", "gated-silu-64-tokens"])
-    assert len(rows) >= 8
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm100", "sm120"])
+def test_other_cards_take_their_first_configuration_and_do_not_spill(compiler, arch):
+    more = ["gelu-training", "gated-silu-64-tokens"] if arch != "sm89" else []  # it has sm_120's tilings
+    rows = compiler(rows_for, CARDS[arch], ["gated-silu-training", *more])
+    assert {"gemm NN dsilu+gated", "gemm NN none+2 terms"} <= {row["kernel"] for row in rows}
     assert [row for row in rows if row["faults"] or row["shared_bytes"] > CARDS[arch].shared_memory] == []
+
+
+def gemms_of(case):
+    with compiling_for(CARDS["sm90"]), tp.explain() as trace:
+        launches.cases()[case]()
+    return {
+        (gemm.problem.aligned, gemm.config.tma, gemm.config.block_m, gemm.config.block_n * gemm.problem.ways)
+        for gemm in trace.gemms
+    }
+
+
+@pytest.mark.parametrize("case", ["gated-silu-4779-wide", "head-25129-rows", "head-and-loss-25129-rows"])
+def test_odd_sizes_use_tma_and_full_tiles_in_every_gemm(compiler, case):
+    assert compiler(gemms_of, case) == {(True, True, 128, 256)}
 
 
 @pytest.mark.parametrize("shared_memory", [101376, 65536])

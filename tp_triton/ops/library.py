@@ -59,7 +59,8 @@ def define(
     inputs_type, settings_type, saved_type = hints["inputs"], hints["settings"], hints["saved"]
 
     def allocated(tensors: list[Any], save: bool, *fields: Any, run: bool = False) -> list[Tensor]:
-        inputs, settings = flat.unflatten(inputs_type, tensors), flat.unflatten(settings_type, fields)
+        inputs = flat.unflatten(inputs_type, _plain(tensors) if run else tensors)
+        settings = flat.unflatten(settings_type, fields)
         results, saved = allocate(inputs, settings, save)
         if run:
             forward(inputs, settings, results, saved)
@@ -77,7 +78,7 @@ def define(
     def gradients(
         grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
     ) -> list[Tensor]:
-        inputs, settings = flat.unflatten(inputs_type, tensors), flat.unflatten(settings_type, fields)
+        inputs, settings = flat.unflatten(inputs_type, _plain(tensors)), flat.unflatten(settings_type, fields)
         saved = flat.unflatten(saved_type, kept)
         if again:
             results, saved = allocate(inputs, settings, True)
@@ -198,6 +199,11 @@ def refuse_transforms() -> None:
         raise NotImplementedError(
             "tp-triton's layers do not support forward-mode AD, torch.func transforms (vmap) or torch.jit.trace"
         )
+
+
+def _plain(tensors: list[Any]) -> list[Any]:
+    """A kernel reads memory, so it would miss a lazy negation. The dispatcher resolves none in a `Tensor?[]`."""
+    return [tensor if tensor is None else tensor.resolve_neg() for tensor in tensors]
 
 
 def _spread(wanted: list[Tensor], needs: list[bool]) -> list[Tensor | None]:

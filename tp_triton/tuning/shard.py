@@ -26,7 +26,7 @@ from tp_triton.schedule.work import Work
 from tp_triton.sharding import span
 from tp_triton.tuning.timer import Call
 
-# "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's, and "loss" the same with its loss.
+# "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's, and "loss" adds its loss.
 LAYERS = ("column", "qkv", "head", "loss", "row", "mlp", "block")
 
 
