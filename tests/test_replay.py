@@ -43,7 +43,7 @@ def redraw(layer):
 @pytest.mark.ranks(1, 2)
 def test_a_replayed_block_gives_the_same_bits_on_new_inputs_and_weights(mesh):
     ours, _ = block_pair(mesh, inner=21, dtype=torch.bfloat16, gated=True, rope_theta=1e4, num_kv_heads=2)
-    for turn in range(3):
+    for _ in range(3):
         redraw(ours)
         x, dy = randn(2, 2, 3, 16, dtype=torch.bfloat16)
         infer, train = torch.no_grad()(lambda x=x: ours(x)), lambda x=x, dy=dy: reference.results(ours, x, dy)
