@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import tp_triton as tp
 from bench import layers
 from bench.race import DTYPE, WrongResult
-from bench.shapes import Shape
+from bench.shapes import ROPE_THETA, Shape
 from tp_triton.cli import ranks
 from tp_triton.nn import reference
 
@@ -24,6 +24,7 @@ CASES = (
     ("mlp", _GATED._replace(hidden=203, intermediate=331), 134, False),  # rows off 16 bytes, so pointers
     ("mlp", _PLAIN._replace(hidden=2064), 6, True),  # split over K, with vector loads and without
     ("mlp", _GATED._replace(hidden=2056), 6, False),
+    ("mlp", _GATED._replace(hidden=264, intermediate=331), 802, False),  # padded rows, and a copied weight
     ("block", _PLAIN, 1030, False),
     ("mlp", _PLAIN._replace(intermediate=4088), 4090, True),  # the largest tile, several times round the SMs
     ("mlp", _GATED._replace(intermediate=4088), 4090, False),
@@ -37,7 +38,8 @@ def check_case(layer: str, shape: Shape, tokens: int, sequence_parallel: bool, m
     ours = layers.our_layer(layer, shape, _HEADS, mesh, device=device, dtype=DTYPE, **options)
     dense: torch.nn.Module = reference.MLP(*shape[1:3], shape.activation, not shape.gated, shape.gated)
     if layer == "block":
-        dense = reference.Block(shape.hidden, _HEADS, shape.intermediate, shape.norm, shape.gated)
+        llama: dict[str, Any] = {"bias": False, "rope_theta": ROPE_THETA} if shape.gated else {}
+        dense = reference.Block(shape.hidden, _HEADS, shape.intermediate, shape.norm, shape.gated, **llama)
     ours.load_state_dict(dense.to(device, DTYPE).state_dict())
     x, dy = torch.randn(2, 1, tokens, shape.hidden).to(device, DTYPE)
 

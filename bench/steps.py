@@ -26,7 +26,7 @@ _LIMIT = 150
 class Step(NamedTuple):
     phase: str
     case: str
-    action: Command | Callable[[Rig], Iterator[Row]]
+    action: Command | suites.Case | Callable[[Rig], Iterator[Row]]
     shape: str = ""
     tuning: Key | None = None  # the step that tunes its GEMMs
     share: float = 0  # only the first steps have one
@@ -52,9 +52,7 @@ def _tuned_then_timed(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel
     name = f"{shape.name}{', sequence parallel' * sequence_parallel} at {tokens} tokens"
     tune = Step("tuning", name, partial(tuning.tune, shape, tokens, sequence_parallel), shape.name)
     cases = suites.cases(sizes, shape, tokens, sequence_parallel)
-    return (
-        [tune, *(Step(case.suite, str(case), case.__call__, shape.name, tune.key) for case in cases)] if cases else []
-    )
+    return [tune, *(Step(case.suite, str(case), case, shape.name, tune.key) for case in cases)] if cases else []
 
 
 def plan(rig: Rig) -> list[Step]:

@@ -49,7 +49,8 @@ TARGETS = (
 
 
 def _standing(target: Target, rows: list[Row]) -> str:
-    rows = [row for row in rows if not row.get("absent")]  # the peer that is missing may be the fastest
+    # The peer that is missing may be the fastest.
+    rows = [row for row in rows if not row.get("absent") and target.peer in (None, *row["peers_us"])]
     if not rows:
         return "unmeasured"
     figure = target.combine([speedup(row, target.peer) for row in rows])

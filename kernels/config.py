@@ -83,6 +83,10 @@ class Config:
         columns = sum(cdiv(width, self.block_n) for width in problem.widths or (problem.n,))
         return cdiv(problem.m, self.block_m) * columns * self.split_k
 
+    def suits(self, problem: Problem) -> bool:
+        """Only the gated kernel has tiles of 96 columns, and a split over K is finished into one output."""
+        return (self.block_n != 96 or problem.ways == 2) and (self.split_k == 1 or not problem.widths)
+
     def fits(self, problem: Problem, card: Card) -> bool:
         """An estimate from shared memory and accumulator registers. The compiler has the last word."""
         columns = self.block_n * problem.ways
@@ -93,8 +97,7 @@ class Config:
             shared * self.blocks_per_sm <= card.shared_memory
             and self.block_m * columns <= 128 * 32 * self.warps
             and (card.capability >= 90 or not self.tma)
-            and (self.block_n != 96 or problem.ways == 2)  # only the gated kernel has a tail
-            and (self.split_k == 1 or not problem.widths)  # `finish` writes one output
+            and self.suits(problem)
         )
 
 

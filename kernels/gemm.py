@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tp_triton.kernels.epilogue import apply_epilogue
-from tp_triton.kernels.tile import read, subtile, write
+from tp_triton.kernels.tile import read, read_operand, subtile, write
 
 
 @triton.jit
@@ -77,6 +77,16 @@ def _within(index: tl.tensor, starts: tl.tuple, second: tl.tensor, third: tl.ten
 
 
 # fmt: off
+@triton.jit
+def _read_weight(
+    weight: tl.tensor, place: tl.tuple, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    TMA: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+) -> Any:
+    """`place` is the weight's two strides, its shape, and the tile's first row."""
+    matrix, shape = (weight, place[0], place[1]), (place[2], place[3])
+    return _rounded(read_operand(matrix, shape, place[4], column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
+
+
 @triton.jit(do_not_specialize=["m", "k", "k2", "k3", "k_steps", "splits"])  # any of the first four can count tokens
 def gemm(
     a: tl.tensor, b: tl.tensor, b_up: tl.tensor, a_row: tl.tensor,
@@ -126,20 +136,18 @@ def gemm(
             length = _choose(step, k_starts, k, k2, k3) // K_DIVISOR * K_DIVISOR
             weight = _pick(tile_n, n_starts, b, b2, b3) if k2 is None else _pick(step, k_starts, b, b2, b3)
             source = (_pick(step, k_starts, a, a2, a3), _choose(step, k_starts, a_row, a2_row, a3_row), a_column)
-            left = _rounded(read(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED), PRECISION)
-            shape = (length, width)
-            right = read((weight, b_row, b_column), shape, depth, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED)
+            left = read_operand(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
+            left, place = _rounded(left, PRECISION), (b_row, b_column, length, width, depth)
+            right = _read_weight(weight, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
             if b_up is not None:
-                other = read((b_up, b_row, b_column), shape, depth, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED)
-                up_acc = tl.dot(left, _rounded(other, PRECISION), up_acc, input_precision=PRECISION)
-            acc = tl.dot(left, _rounded(right, PRECISION), acc, input_precision=PRECISION)
+                other = _read_weight(b_up, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
+                up_acc = tl.dot(left, other, up_acc, input_precision=PRECISION)
+            acc = tl.dot(left, right, acc, input_precision=PRECISION)
             if b_tail is not None:
-                tail = read((b_tail, b_row, b_column), shape, depth, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED)
-                tail_acc = tl.dot(left, _rounded(tail, PRECISION), tail_acc, input_precision=PRECISION)
-                tail = read(
-                    (b_up_tail, b_row, b_column), shape, depth, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED
-                )
-                up_tail_acc = tl.dot(left, _rounded(tail, PRECISION), up_tail_acc, input_precision=PRECISION)
+                tail = _read_weight(b_tail, place, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED, PRECISION)
+                tail_acc = tl.dot(left, tail, tail_acc, input_precision=PRECISION)
+                tail = _read_weight(b_up_tail, place, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED, PRECISION)
+                up_tail_acc = tl.dot(left, tail, up_tail_acc, input_precision=PRECISION)
 
         finished += tl.num_programs(0)
         tile_m, tile_n = _corner(finished if partials is None else finished % tiles, tiles_m, tiles_n, GROUP_M)

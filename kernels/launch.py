@@ -67,6 +67,8 @@ def launch_gemm(
 ) -> None:
     """`out = epilogue(a @ b, a @ b_up)` on `sms` SMs. `problem` is `describe`'s, and `b_up` has `b`'s strides."""
     (m, k), n, splits = a.shape, b.shape[1], config.split_k
+    if not config.suits(problem):
+        raise ValueError(f"{config} cannot compute {problem}")
     tma = config.tma and problem.aligned
     a_transposed, b_transposed = (tma and letter == "T" for letter in problem.layout)
     tail = config.block_n // 3 if config.block_n % 3 == 0 else 0

@@ -14,11 +14,10 @@ import triton.language as tl
 def _pointers(
     matrix: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Any:
-    """All that changes from tile to tile is in scalars, which leaves the registers to the accumulator."""
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    corner = matrix[0] + tl.cast(row, tl.int64) * matrix[1] + tl.cast(column, tl.int64) * matrix[2]
-    pointers = corner + rows.to(tl.int64) * matrix[1] + columns.to(tl.int64) * matrix[2]
-    return pointers, (rows < shape[0] - row) & (columns < shape[1] - column)
+    rows = row + tl.arange(0, ROWS)
+    columns = column + tl.arange(0, COLUMNS)
+    pointers = matrix[0] + rows.to(tl.int64)[:, None] * matrix[1] + columns.to(tl.int64)[None, :] * matrix[2]
+    return pointers, (rows < shape[0])[:, None] & (columns < shape[1])[None, :]
 
 
 @triton.jit
@@ -30,11 +29,33 @@ def read(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TMA: tl.constexpr = False,
-    TRANSPOSED: tl.constexpr = False,  # the descriptor is of the matrix's transpose
 ) -> Any:
-    if not TMA:
+    if TMA:
+        tile = matrix[0].load([row, column])
+    else:
         pointers, inside = _pointers(matrix, shape, row, column, ROWS, COLUMNS)
         tile = tl.load(pointers, inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def read_operand(
+    matrix: tl.tuple,
+    shape: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TMA: tl.constexpr,
+    TRANSPOSED: tl.constexpr,  # the descriptor is of the matrix's transpose
+) -> Any:
+    """`read` for a GEMM's main loop. Only a scalar corner changes from step to step, which takes fewer registers.
+
+    In an epilogue that would take more, since the compiler would keep the offsets through the main loop.
+    """
+    if not TMA:
+        corner = matrix[0] + tl.cast(row, tl.int64) * matrix[1] + tl.cast(column, tl.int64) * matrix[2]
+        tile = read((corner, matrix[1], matrix[2]), (shape[0] - row, shape[1] - column), 0, 0, ROWS, COLUMNS)
     elif TRANSPOSED:
         tile = matrix[0].load([column, row]).T
     else:

@@ -63,8 +63,6 @@ _SMALL = (
     Tiling(Config(16, 32, 256, 4, 4), 0.9),
     Tiling(Config(16, 32, 128, 4, 4), 0.85),
     Tiling(Config(16, 16, 256, 4, 4), 0.8),
-    Tiling(Config(16, 32, 128, 4, 4, blocks_per_sm=4)),
-    Tiling(Config(16, 32, 256, 4, 3, blocks_per_sm=4)),
     Tiling(Config(16, 64, 256, 4, 4)),
     Tiling(Config(16, 128, 64, 4, 4, blocks_per_sm=3)),
 )
@@ -144,8 +142,8 @@ def _within_registers(config: Config, problem: Problem) -> Config:
     """Each change keeps a default from spilling or overflowing shared memory, as `bench.machine_code` shows."""
     if problem.dtype == "float32" and problem.m > SMALL_BATCH:
         config = replace(config, block_k=16)
-    gated_backward = problem.epilogue.endswith("+gated") and (problem.epilogue == "dgelu+gated" or not config.tma)
-    if (gated_backward or problem.epilogue.endswith("+fp32")) and config.subtiles == 4 and config.block_n >= 128:
+    backward = problem.epilogue == "dgelu+gated" or (problem.epilogue.startswith("d") and not config.tma)
+    if (backward or problem.epilogue.endswith("+fp32")) and config.subtiles == 4 and config.block_n >= 128:
         config = replace(config, subtiles=8)
     if problem.depths and not config.tma and config.block_m == config.block_n == 128:
         config = replace(config, stages=3)

@@ -61,6 +61,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if "mesh" in arguments:
         ranks.pool.run(pyfuncitem.module.__name__, pyfuncitem.originalname, arguments, fallback)
     else:
+        torch.manual_seed(0)  # as the ranks do, so that a test's data does not depend on the tests before it
         with ranks.kernels(fallback):
             pyfuncitem.obj(**arguments)
     return True

@@ -110,8 +110,8 @@ def test_two_all_reduces_each_way_and_what_they_hide_behind(mesh):
     def steps(trace):
         return " ".join(getattr(e, "kind", None) or e.problem.layout for e in trace.events if e not in trace.schedules)
 
-    assert steps(forward) == "NT NT NT" + " NT all_reduce" * 2 + " NT NT all_reduce" * 2
-    assert steps(backward) == "NN NN all_reduce TN TN NN TN NN NN NN all_reduce TN TN TN"
+    assert steps(forward) == "NT" + " NT all_reduce" * 2 + " NT NT all_reduce" * 2
+    assert steps(backward) == "NN NN all_reduce TN TN NN TN NN all_reduce TN TN TN"
     for trace in (forward, backward):
         assert sum(collective.nbytes for collective in trace.collectives) == 2 * x.nbytes
 

@@ -70,7 +70,7 @@ def as_rank(rank, ranks):
 
 
 def sent_by(call, shape):
-    """The collectives of a training step, and the layers' calls that send, in order."""
+    """A training step's collectives, each with whether it was capped, and the layers' calls that send, in order."""
     # The C++ compiler would take most of the time, and has no say in the order of calls.
     no_kernels = classmethod(lambda *_, **__: lambda: lambda *_: None)
     with (
@@ -80,24 +80,31 @@ def sent_by(call, shape):
     ):
         call(randn(*shape).requires_grad_()).sum().backward()
     calls = [(call.work.layer, spread, which) for call, spread, _, which, *_ in (c.args for c in begin.mock_calls)]
-    return list(map(tuple, trace.collectives)), [
+    return list(map(str, trace.collectives)), [
         (layer, spread.chunks, which == "backward")
         for layer, spread, which in calls
         if layer != "column" or spread.scattered or which == "backward"
     ]
 
 
-def check(seed):
+def check(seed, wrap):
     ranks, found = random.Random(seed).choice([2, 3, 8, 8]), []
     for rank in (0, ranks - 1):
         with as_rank(rank, ranks) as mesh:
             model = Drawn(mesh, random.Random(seed))
-            found.append(sent_by(inductor(model), model.shape))
-            assert model.wrap != "none" or found[-1] == sent_by(model, model.shape), "the order is not eager's"
+            found.append(sent_by(wrap(model), model.shape))
+            if wrap is inductor and model.wrap == "none":
+                assert found[-1] == sent_by(model, model.shape), "the order is not eager's"
     assert all(found[0]) and found[0] == found[1], "the ranks' orders differ"
 
 
 @pytest.mark.parametrize("seed", range(settings().max_examples // 4))
 def test_the_ranks_send_alike(seed):
     """`--hypothesis-profile long` draws 250."""
-    check(seed)
+    check(seed, inductor)
+
+
+def test_the_ranks_choose_the_same_communicator_for_each_transfer():
+    """NCCL would hang otherwise, and gloo cannot show it. Eager mode is quick, so it draws many more."""
+    for seed in range(2 * settings().max_examples):
+        check(seed, lambda model: model)

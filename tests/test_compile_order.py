@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.fallback, pytest.mark.slow, pytest.mark.oldest]
 
 def inductor(function):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"cpp.simdlen": 1})  # builds sooner
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def sending_alike(mesh):
     sent, everyone = [], [None] * mesh.size()
     with tp.explain() as trace:
         yield sent
-    sent += map(tuple, trace.collectives)
+    sent += map(str, trace.collectives)
     dist.all_gather_object(everyone, sent, group=mesh.get_group())
     assert sent and everyone == [sent] * mesh.size()
 

@@ -52,18 +52,19 @@ def test_the_card_is_the_tensors_own_and_an_old_one_is_refused():
         backend_for(SimpleNamespace(is_cpu=False, is_cuda=False, is_meta=False, device=torch.device("mps")))
 
 
-def test_a_launch_is_guarded_and_each_thread_gets_a_context_once():
+@pytest.mark.parametrize(("current", "guards"), [(0, 4), (1, 2)])
+def test_a_launch_is_guarded_unless_its_device_is_current_and_the_thread_has_a_context(current, guards):
     def launch_twice():
         for _ in range(2):
             with device.launching_on(SECOND):
                 pass
 
-    with cuda("device") as guard, cuda("set_device") as set_device:
+    with cuda("device") as guard, cuda("set_device") as set_device, cuda("current_device", return_value=current):
         for _ in range(2):
             thread = threading.Thread(target=launch_twice)
             thread.start()
             thread.join()
-    assert guard.call_args_list == [mock.call(SECOND)] * 4 and guard.return_value.__exit__.call_count == 4
+    assert guard.call_args_list == [mock.call(SECOND)] * guards and guard.return_value.__exit__.call_count == guards
     assert set_device.call_args_list == [mock.call(SECOND)] * 2
 
 

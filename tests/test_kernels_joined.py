@@ -90,7 +90,8 @@ def test_a_gated_tile_of_96_columns(options):
     run(a, gate.T, out, Epilogue("relu", bias, bias, pre=pre, up=product), config, b_up=up.T)
     assert_equal((pre, product, out), (a @ gate.T + bias, a @ up.T + bias, pre.relu() * product))
     field.assert_untouched()
-    assert not config.fits(describe(a, gate.T, PLAIN), H100)
+    with pytest.raises(ValueError, match="cannot compute"):
+        run(a, gate.T, out, PLAIN, config)
 
 
 def filled(problem):

@@ -1,6 +1,7 @@
 """A call that has been seen before is replayed. It must give what working it out again would."""
 
 import gc
+import threading
 import weakref
 from contextlib import contextmanager
 from functools import partial
@@ -8,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import tp_triton as tp
 from tests.helpers import DEVICE, assert_equal, block_pair, carved_out, fresh_mesh, integers, mlp_pair, randn
@@ -15,6 +17,7 @@ from tests.test_kernels import tf32
 from tests.test_mlp import integer_pair
 from tp_triton.comm.link import Link
 from tp_triton.compute import matmul, replay
+from tp_triton.compute.recording import Recording
 from tp_triton.kernels.config import Config
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.launch import describe
@@ -127,6 +130,22 @@ def test_a_replay_frees_each_temporary_after_its_last_use():
     with Watch():
         result = found([x])
     assert len(made) == 4 and torch.equal(result[0], x.sin().cos().exp().neg())
+
+
+def test_recordings_that_overlap_in_time_leave_pytorch_as_it_was():
+    inside, done = threading.Event(), threading.Event()
+
+    def second():
+        with Recording([randn(1)]):
+            inside.set()
+            done.wait()
+
+    with Recording([randn(1)]):
+        (thread := threading.Thread(target=second)).start()
+        inside.wait()
+    done.set()
+    thread.join()
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_debug_mode_still_compares_the_ranks(mesh):

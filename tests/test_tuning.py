@@ -61,9 +61,10 @@ def block_gemms(sizes, tokens, mesh=None, **options):
 @pytest.mark.parametrize("sizes", [GPT, LLAMA], ids=["gpt", "llama"])
 def test_a_block_then_runs_every_gemm_as_tuned(cache, few, sizes):
     rows = tuner.tune(Shard(sizes, 1, torch.bfloat16), [72], DEVICE, last_is_fastest)
-    assert {(row["default_us"], row["tuned_us"], row["cublas_us"], row["timed"]) for row in rows} == {(30, 10, 100, 3)}
-    gemms, _ = block_gemms(sizes, 72)
-    assert {(gemm.config, gemm.reason) for gemm in gemms} == {(FEW[2], f"tuned, in {cache / 'table.json'}")}
+    found = {(bool(r["widths"]), r["default_us"], r["tuned_us"], r["cublas_us"], r["timed"]) for r in rows}
+    assert found == {(False, 30, 10, 100, 3), (True, 30, 20, 100, 2)}  # Q, K and V cannot take the split over K
+    gemms, reason = block_gemms(sizes, 72)[0], f"tuned, in {cache / 'table.json'}"
+    assert all((gemm.config, gemm.reason) == (FEW[1 if gemm.problem.widths else 2], reason) for gemm in gemms)
     assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} == {row["key"] for row in rows}
 
 
@@ -75,7 +76,8 @@ def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel):
     shard = Shard(sizes, 2, torch.bfloat16, sequence_parallel)
     found = tuner.problems(shard, [512], CARD, profile)
     keys = {tables.gemm_key(CARD, attempt.problem) for attempt in found.values()}  # CPUs leave the link no SMs
-    assert {tables.gemm_key(CARD, gemm.problem) for gemm in gemms} < keys
+    # The fallback has no need to copy the operands that TMA refuses. At these sizes, the kernels' path copies them all.
+    assert {tables.gemm_key(CARD, gemm.problem._replace(aligned=True)) for gemm in gemms} < keys
 
 
 def test_the_problems_include_those_of_ranks_that_add_no_residual():

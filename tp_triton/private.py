@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -180,7 +180,17 @@ def _lower_in_order(op: Any, *arguments: Any) -> Any:
 
 
 class Watcher(TorchDispatchMode):
-    """Sees each PyTorch op. Unlike its base, it does not import the compiler to keep it away."""
+    """Sees each PyTorch op of this thread.
+
+    Its base would also import the compiler, and set flags of the process that two threads can leave set for good.
+    """
+
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

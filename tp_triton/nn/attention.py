@@ -92,7 +92,9 @@ class ParallelAttention(ParallelModule):
         q, k, v = project(x, layers) if may_fuse("Q, K and V", parts, self) else [layer(x) for layer in layers]
         if self.rope_theta is not None:
             q, k = rotate(q, k, positions, self.head_dim, self.rope_theta)
-        q, k, v = [s.unflatten(2, (s.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2) for s in (q, k, v)]
+        q, k, v = [
+            torch.unflatten(s, 2, (s.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2) for s in (q, k, v)
+        ]
         k, v = self.heads.match(k, 1), self.heads.match(v, 1)
         p = self.dropout if self.training else 0.0
         return attend(q, k, v, mask, p, self.causal, self.rank if self.group else None).transpose(1, 2).flatten(2)

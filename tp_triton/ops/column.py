@@ -81,10 +81,10 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     def program(chunk: Chunk) -> Program:
         gathered = yield from flow.gather(take(x, chunk.held))
         pieces = [take(out, chunk.rows) for out in outs]
-        parts = [Joined(weight, out=out, bias=bias) for (weight, bias), out in zip(weights, pieces) if out.numel()]
-        for b, _, out, bias in parts[:1]:
-            epilogue = Epilogue(settings.activation, bias, pre=take_any(pre, chunk.rows))
-            flow.matmul(gathered, b, out, epilogue, joined=tuple(parts[1:]))
+        parts = [(b, out, bias) for (b, bias), out in zip(weights, pieces)]
+        (b, out, bias), *others = [(b, out, bias) for b, out, bias in parts if out.numel()] or parts[:1]
+        epilogue = Epilogue(settings.activation, bias, pre=take_any(pre, chunk.rows))
+        flow.matmul(gathered, b, out, epilogue, joined=tuple(Joined(b, None, out, bias) for b, out, bias in others))
 
     flow.run(program)
     restore()

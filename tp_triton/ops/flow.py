@@ -52,6 +52,7 @@ class Flow:
         b_up: Tensor | None = None,
         joined: tuple[Joined, ...] = (),
     ) -> None:
+        """A rank with an empty shard must call it too: it decides which communicator the waiting transfers take."""
         shared = self.pipeline.before_gemm() and _shares_sms(a)
         matmul(a, b, out, epilogue, b_up, self.link.profile.link_sms if shared else 0, joined)
 
