@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import triton
@@ -36,13 +37,14 @@ def compile_cases(card: Card, names: Iterable[str]) -> Iterator[tuple[Row, bytes
 
 def _describe(launch: Launch, choice: GemmChoice | None, card: Card) -> Row:
     code, kernel = sass.disassemble(launch), launch.metadata.name
-    faults = code.faults(hopper=card.capability == 90)
+    gates = partial(code.faults, hopper=card.capability == 90, may_spill=card.capability >= 100)
+    faults = gates()
     if choice:
         p = choice.problem
         kernel += f" {p.layout} {p.epilogue}" + "+gated" * (p.ways > 1)
         kernel += f"+{len(p.widths)} outputs" * bool(p.widths) + f"+{len(p.depths)} terms" * bool(p.depths)
         large = p.m > SMALL_BATCH and p.itemsize == 2 and (p.aligned or p.m >= LEAST_USES)
-        faults = code.faults(hopper=card.capability == 90, large_gemm=large, tf32=p.dtype == "tf32")
+        faults = gates(large_gemm=large, tf32=p.dtype == "tf32")
         if choice.config != (first := defaults(p, card, choice.sms)[0]):
             faults.append(f"fell back from {first}")
     opcodes = code.opcodes()

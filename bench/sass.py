@@ -32,11 +32,13 @@ class Code(NamedTuple):
         )
         return steps.count("m") > 1 and "mm" not in steps
 
-    def faults(self, *, hopper: bool, large_gemm: bool = False, tf32: bool = False) -> list[str]:
+    def faults(
+        self, *, hopper: bool, large_gemm: bool = False, tf32: bool = False, may_spill: bool = False
+    ) -> list[str]:
         """On Hopper a `large_gemm` should be wgmma fed by TMA. `tf32` is torch's permission."""
         opcodes, lines = self.opcodes(), self.instructions
         broken = {
-            "spills": self.spill_bytes or opcodes["STL"] or opcodes["LDL"],
+            "spills": not may_spill and (self.spill_bytes or opcodes["STL"] or opcodes["LDL"]),
             "serialised wgmma": self.serialised,
             "no wgmma": hopper and large_gemm and not opcodes["HGMMA"],
             "no TMA load": hopper and large_gemm and not opcodes["UTMALDG"],

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tp_triton.kernels.epilogue import apply_epilogue
-from tp_triton.kernels.tile import read, read_operand, subtile, write
+from tp_triton.kernels.tile import read, subtile, write
 
 
 @triton.jit
@@ -84,7 +84,7 @@ def _read_weight(
 ) -> Any:
     """`place` is the weight's two strides, its shape, and the tile's first row."""
     matrix, shape = (weight, place[0], place[1]), (place[2], place[3])
-    return _rounded(read_operand(matrix, shape, place[4], column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
+    return _rounded(read(matrix, shape, place[4], column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
 
 
 @triton.jit(do_not_specialize=["m", "k", "k2", "k3", "k_steps", "splits"])  # any of the first four can count tokens
@@ -136,7 +136,7 @@ def gemm(
             length = _choose(step, k_starts, k, k2, k3) // K_DIVISOR * K_DIVISOR
             weight = _pick(tile_n, n_starts, b, b2, b3) if k2 is None else _pick(step, k_starts, b, b2, b3)
             source = (_pick(step, k_starts, a, a2, a3), _choose(step, k_starts, a_row, a2_row, a3_row), a_column)
-            left = read_operand(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
+            left = read(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
             left, place = _rounded(left, PRECISION), (b_row, b_column, length, width, depth)
             right = _read_weight(weight, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
             if b_up is not None:

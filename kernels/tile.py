@@ -29,33 +29,11 @@ def read(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TMA: tl.constexpr = False,
+    TRANSPOSED: tl.constexpr = False,  # the descriptor is of the matrix's transpose
 ) -> Any:
-    if TMA:
-        tile = matrix[0].load([row, column])
-    else:
+    if not TMA:
         pointers, inside = _pointers(matrix, shape, row, column, ROWS, COLUMNS)
         tile = tl.load(pointers, inside, other=0.0)
-    return tile
-
-
-@triton.jit
-def read_operand(
-    matrix: tl.tuple,
-    shape: tl.tuple,
-    row: tl.tensor,
-    column: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    TMA: tl.constexpr,
-    TRANSPOSED: tl.constexpr,  # the descriptor is of the matrix's transpose
-) -> Any:
-    """`read` for a GEMM's main loop. Only a scalar corner changes from step to step, which takes fewer registers.
-
-    In an epilogue that would take more, since the compiler would keep the offsets through the main loop.
-    """
-    if not TMA:
-        corner = matrix[0] + tl.cast(row, tl.int64) * matrix[1] + tl.cast(column, tl.int64) * matrix[2]
-        tile = read((corner, matrix[1], matrix[2]), (shape[0] - row, shape[1] - column), 0, 0, ROWS, COLUMNS)
     elif TRANSPOSED:
         tile = matrix[0].load([column, row]).T
     else:

@@ -60,7 +60,7 @@ _SMALL = (
     Tiling(Config(16, 64, 128, 4, 4, blocks_per_sm=2), 1.0),
     Tiling(Config(16, 64, 64, 4, 4, blocks_per_sm=2), 0.9),
     Tiling(Config(16, 64, 32, 4, 4, blocks_per_sm=2), 0.8),
-    Tiling(Config(16, 32, 256, 4, 4), 0.9),
+    Tiling(Config(16, 32, 256, 4, 4), 0.88),
     Tiling(Config(16, 32, 128, 4, 4), 0.85),
     Tiling(Config(16, 16, 256, 4, 4), 0.8),
     Tiling(Config(16, 64, 256, 4, 4)),
@@ -145,8 +145,8 @@ def _within_registers(config: Config, problem: Problem) -> Config:
     backward = problem.epilogue == "dgelu+gated" or (problem.epilogue.startswith("d") and not config.tma)
     if (backward or problem.epilogue.endswith("+fp32")) and config.subtiles == 4 and config.block_n >= 128:
         config = replace(config, subtiles=8)
-    if problem.depths and not config.tma and config.block_m == config.block_n == 128:
-        config = replace(config, stages=3)
+    if problem.layout != "NT" and not config.tma and config.block_m == config.block_n == 128:
+        config = replace(config, stages=3, subtiles=2 if problem.layout == "TN" else config.subtiles)
     return config
 
 

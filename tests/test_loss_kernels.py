@@ -36,7 +36,7 @@ def assert_as_pytorch(logits, options):
 
 
 @either
-@pytest.mark.parametrize(("dtype", "rows", "width"), [*zip(DTYPES * 2, [35, 2, 2, 3], [100, 4096, 8200, 1])])
+@pytest.mark.parametrize(("dtype", "rows", "width"), [*zip(DTYPES * 2, [35, 4, 8, 3], [100, 4096, 8200, 1])])
 def test_any_width_and_strides(backend, dtype, rows, width):
     for number, options in enumerate(OPTIONS):
         logits = 8 * randn(rows, width + 3, dtype=dtype)

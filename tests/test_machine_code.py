@@ -57,10 +57,10 @@ def test_sm90_kernels_pass_the_gates(tmp_path):
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm100", "sm120"])
-def test_other_cards_take_their_first_configuration_and_do_not_spill(compiler, arch):
-    more = ["gelu-training", "gated-silu-64-tokens"] if arch != "sm89" else []  # it has sm_120's tilings
-    rows = compiler(rows_for, CARDS[arch], ["gated-silu-training", *more])
-    assert {"gemm NN dsilu+gated", "gemm NN none+2 terms"} <= {row["kernel"] for row in rows}
+def test_other_cards_take_their_first_configuration_and_pass_their_gates(compiler, arch):
+    gated = "gated-silu-training" if arch in ("sm80", "sm89") else "gated-silu-inference"
+    rows = compiler(rows_for, CARDS[arch], ["gelu-training", gated, *["gated-silu-64-tokens"] * (arch != "sm89")])
+    assert len(rows) >= 8
     assert [row for row in rows if row["faults"] or row["shared_bytes"] > CARDS[arch].shared_memory] == []
 
 

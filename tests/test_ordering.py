@@ -16,6 +16,7 @@ from tests.scenarios import COLLECTIVES, LAYERS, PROFILE, FormulaLink, Scenario,
 from tp_triton.comm import pipeline
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.pipeline import Transfer
+from tp_triton.kernels.launch import describe
 from tp_triton.ops import flow, mlp
 from tp_triton.schedule import chunks, cost
 from tp_triton.schedule.work import Needed, Work
@@ -136,9 +137,10 @@ def traced(scenario):
     """The call's schedules; and forward and backward, each GEMM's size and SMs, and each transfer's kind and bytes."""
     gemms = []
 
-    def matmul(a, b, out, epilogue, b_up, spare_sms, launch=flow.matmul):
-        launch(a, b, out, epilogue, b_up, 0)
-        gemms.append((sorted([*a.shape, b.shape[1] * (1 + (b_up is not None))]), PROFILE.sms - spare_sms))
+    def matmul(a, b, out, epilogue, b_up, spare_sms, joined, launch=flow.matmul):
+        launch(a, b, out, epilogue, b_up, 0, joined)
+        problem = describe(a, b, epilogue, b_up, joined)
+        gemms.append((sorted([problem.m, problem.n * problem.ways, problem.k]), PROFILE.sms - spare_sms))
 
     with (
         mock.patch.object(flow, "matmul", matmul),
@@ -181,7 +183,7 @@ def test_a_transfer_is_capped_exactly_when_a_gemm_runs_beside_it(layer, sequence
         flights.append(flight := SimpleNamespace(capped=capped, gemms=0, flying=True))
         return SimpleNamespace(wait=lambda: setattr(flight, "flying", False))
 
-    def matmul(a, b, out, epilogue, b_up, spare_sms):
+    def matmul(a, b, out, epilogue, b_up, spare_sms, joined):
         flying = [flight for flight in flights if flight.flying]
         gemms.append((spare_sms, PROFILE.link_sms if flying else 0))
         for flight in flying:

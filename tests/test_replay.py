@@ -46,13 +46,13 @@ def redraw(layer):
 @pytest.mark.ranks(1, 2)
 def test_a_replayed_block_gives_the_same_bits_on_new_inputs_and_weights(mesh):
     ours, _ = block_pair(mesh, inner=21, dtype=torch.bfloat16, gated=True, rope_theta=1e4, num_kv_heads=2)
-    for _ in range(3):
+    for _ in range(2 + mesh.size()):
         redraw(ours)
         x, dy = randn(2, 2, 3, 16, dtype=torch.bfloat16)
         infer, train = torch.no_grad()(lambda x=x: ours(x)), lambda x=x, dy=dy: reference.results(ours, x, dy)
         with counting(matmul, "arranged") as gemms, counting(parallel, "begin") as layers:
             found = infer(), train()
-    # On several ranks, backward has a transfer beside a GEMM, so only its GEMMs are replayed.
+    # On several ranks, backward has a transfer beside a GEMM, so only its GEMMs are replayed, from a turn later.
     assert (gemms.call_count, layers.call_count) == (0, 0 if mesh.size() == 1 else 2)
     assert_equal(found, (worked_out(infer), worked_out(train)))
 

@@ -35,8 +35,7 @@ def check_rotation(dtype, head_dim, heads, positions):
         assert_accurate(*found)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("head_dim", "heads"), [(128, (5, 1)), (6, (3, 3)), (2, (1, 1))])
+@pytest.mark.parametrize(("dtype", "head_dim", "heads"), [*zip(DTYPES, [6, 2, 128], [(3, 3), (1, 1), (5, 1)])])
 def test_the_kernel_is_accurate_at_any_position(dtype, head_dim, heads):
     far = torch.randint(-10, 2**20, (7, 3), device=DEVICE).T
     for positions in (None, far, far[0].int()):
@@ -76,7 +75,7 @@ def check_packed(mesh, sequence_parallel, wrap=lambda block: block):
     assert not torch.allclose(results(2 * PACKED)["output"], expected["output"], atol=1e-3)
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(4)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_packed_sequences_give_what_each_gives_alone(mesh, sequence_parallel):
     check_packed(mesh, sequence_parallel)

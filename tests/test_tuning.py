@@ -36,7 +36,7 @@ FEW = [Config(64, 32, 32, 4, 2), Config(32, 64, 32, 4, 2), Config(64, 64, 32, 4,
 
 @pytest.fixture
 def few(monkeypatch):
-    monkeypatch.setattr(tuner, "candidates", lambda *_: FEW)
+    monkeypatch.setattr(tuner, "candidates", lambda problem, *_: [config for config in FEW if config.suits(problem)])
 
 
 def last_is_fastest(attempt):
