@@ -26,7 +26,7 @@ _LIMIT = 150
 class Step(NamedTuple):
     phase: str
     case: str
-    action: Command | suites.Case | Callable[[Rig], Iterator[Row]]
+    action: Command | Callable[[Rig], Iterator[Row]]
     shape: str = ""
     tuning: Key | None = None  # the step that tunes its GEMMs
     share: float = 0  # only the first steps have one

@@ -1,8 +1,9 @@
 """The suites that one GPU can run. A case yields its row as soon as it has one, and again when it has added to it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,8 @@ from tp_triton.schedule import tables
 _UNCAPPED = {"NCCL's defaults": False, "NCCL's ring": True}  # whether all-reduces go round a ring too
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     suite: str
     name: str
     tokens: int

@@ -203,6 +203,7 @@ def mutates(op: Any) -> bool:
 
 # These are read at every call of a layer, so they are not wrapped.
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 fp32_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 

@@ -11,26 +11,26 @@ The function must depend on nothing but those properties, `what`, and the settin
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from tp_triton import private, trace
 from tp_triton.compute import backend
-from tp_triton.compute.recording import Recording, Replay
+from tp_triton.compute.recording import Recording
 from tp_triton.kernels import launcher
 from tp_triton.schedule import tables
 
 Replays = dict[Hashable, Any]  # a `Replay`; or `_SEEN`; or None where the function cannot be recorded
-_SEEN = False
+_NEW, _SEEN = object(), object()
 _MOST = 4096
-_PLAIN = frozenset((Tensor, nn.Parameter, type(None)))
+
+
+def launches_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda or (tensor.is_cpu and backend.ON_CPU is backend.TRITON)
 
 
 def _key(what: Hashable, tensors: Sequence[Any]) -> Hashable | None:
     """None if someone is watching the call, or if it would launch no kernel."""
-    first = tensors[0]
-    if not (first.is_cuda or (first.is_cpu and backend.ON_CPU is backend.TRITON)):
-        return None
-    if trace.open_traces or private.dispatch_modes() or launcher.hooked() or not _PLAIN.issuperset(map(type, tensors)):
+    if not launches_kernels(tensors[0]) or trace.open_traces or private.dispatch_modes() or launcher.hooked():
         return None
     kinds = [
         (t.shape, t.stride(), t.dtype, t.data_ptr() & 15, t.get_device(), t.is_neg()) if t is not None else None
@@ -39,19 +39,16 @@ def _key(what: Hashable, tensors: Sequence[Any]) -> Hashable | None:
     return what, tables.loaded(), private.sm_carveout(), private.fp32_precision(), *kinds
 
 
-def find(replays: Replays, what: Hashable, tensors: Sequence[Any]) -> Replay | None:
-    return replays.get(_key(what, tensors)) or None
-
-
 def run(replays: Replays, what: Hashable, tensors: Sequence[Any], function: Callable[[], list[Tensor]]) -> list[Tensor]:
     """`function()`, which uses no tensors but `tensors`. The first of those is not None."""
     if (key := _key(what, tensors)) is None:
         return function()
-    if key not in replays:  # most token counts of a prefill never come again, and recording is slow
+    known = replays.get(key, _NEW)
+    if known is _NEW:  # most token counts of a prefill never come again, and recording is slow
         if len(replays) >= _MOST:
             replays.clear()
         replays[key] = _SEEN
-    elif (known := replays.get(key)) is _SEEN:
+    elif known is _SEEN:
         with Recording(tensors) as recording:
             results = function()
         replays[key] = recording.replay(results)

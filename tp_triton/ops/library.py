@@ -26,6 +26,7 @@ Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Settings = TypeVar("Settings", bound=tuple[Any, ...])
 Saved = TypeVar("Saved", bound=tuple[Any, ...])
 Results = Sequence[Tensor]
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 class Nothing(NamedTuple):
@@ -134,8 +135,8 @@ def define(
         tensors, fields = flat.flatten(inputs), flat.flatten(settings)
         needs = [tensor is not None and tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
         returned = int(returns_input(settings))
-        if repeatable and not any(needs) and (results := repeats.attempt((name, False), fields, tensors)):
-            return results + tensors[:returned]
+        if not any(needs) and unobserved(tensors):
+            return forward_op.direct(tensors, False, *fields) + tensors[:returned]
         ordered = bool(fields[0]) and (sends_forward(settings) or debugging())
         if not any(needs):
             return (forward_op.ordered if ordered else forward_op.default)(tensors, False, *fields) + tensors[:returned]
@@ -169,6 +170,7 @@ def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[...
 class Overloads(NamedTuple):
     default: Any
     ordered: Any
+    direct: Callable[..., Any]  # the function itself, for calls that are `unobserved`
 
 
 def register_on_group(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Overloads:
@@ -182,7 +184,15 @@ def register_on_group(name: str, schema: str, run: Callable[..., Any], fake: Cal
             report_failure(arguments[group], error)
             raise
 
-    return Overloads(register(name, schema, reporting, fake), register(f"{name}.ordered", schema, reporting, fake))
+    default, ordered = (register(overload, schema, reporting, fake) for overload in (name, f"{name}.ordered"))
+    return Overloads(default, ordered, reporting)
+
+
+def unobserved(tensors: Sequence[Any]) -> bool:
+    """Whether the dispatcher would do nothing but call the op's function, which at one token is worth saving."""
+    if torch.compiler.is_compiling() or private.profiling() or private.dispatch_modes() or private.function_modes():
+        return False
+    return _PLAIN.issuperset(map(type, tensors)) and not tensors[0].is_meta
 
 
 def empty_like(tensor: Tensor) -> Tensor:

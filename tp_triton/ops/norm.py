@@ -55,9 +55,9 @@ def run_backward(inputs: Inputs, settings: Settings, d_out: Tensor, d_skip: Tens
     backend_for(x).norm_backward(d_out, x, weight, d_skip, dx, d_parameters, settings.eps, settings.centre)
     if sums is not None:
         link_named(settings.group).run("all_reduce", sums)
-        for grad, total in zip(d.norm, d_parameters):
+        for place, grad in enumerate(d.norm):
             if grad is not None:
-                grad.copy_(total)
+                grad.copy_(sums[place])
 
 
 OP = define(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tp_triton.compute.backend import backend_for
 from tp_triton.ops import repeats
-from tp_triton.ops.library import empty_like, refuse_second_order, register
+from tp_triton.ops.library import empty_like, refuse_second_order, register, unobserved
 from tp_triton.ops.tokens import matrix
 
 
@@ -16,7 +16,7 @@ def _allocate(q: Tensor, k: Tensor, *_: Any) -> list[Tensor]:
 
 
 def _turn(q: Tensor, k: Tensor, positions: Tensor | None, *settings: Any) -> list[Tensor]:
-    results = _allocate(q, k)
+    results, q, k = _allocate(q, k), q.resolve_neg(), k.resolve_neg()
     if q.numel() or k.numel():
         rows = [m if m.stride(1) == 1 else m.contiguous() for m in (matrix(q), matrix(k))]
         places = None if positions is None else positions.expand(q.shape[:2])
@@ -53,5 +53,4 @@ def rotate(q: Tensor, k: Tensor, positions: Tensor | None, head_dim: int, theta:
     """`positions` broadcasts to `[batch, sequence]`. None counts from 0."""
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
         return _Rotary.apply(q, k, positions, head_dim, theta)
-    found = repeats.attempt("rotary", ("", head_dim, theta, 1), [q, k, positions])
-    return found or _op(q, k, positions, head_dim, theta, 1)
+    return (_run if unobserved([q, k, positions]) else _op)(q, k, positions, head_dim, theta, 1)
