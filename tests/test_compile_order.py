@@ -71,9 +71,10 @@ def test_an_idle_rank_still_gathers_the_sequence(mesh):
     ours = tp.ParallelAttention(8, 1, mesh=mesh, sequence_parallel=True, bias=False, device=DEVICE)
     x, dy, found = randn(2, 4, 8), randn(2, 4, 8), []
     for call in (ours, inductor(ours)):
+        step = on_whole_sequence(ours, call=call)
         with sending_alike(mesh) as sent:
-            results = reference.results(ours, x, dy, on_whole_sequence(ours, call=call))
-        found.append((results, sent))
+            step(x.detach().requires_grad_()).backward(dy)
+        found.append((reference.results(ours, x, dy, step), sent))
     assert_close(found[1][0], found[0][0])
     assert found[1][1] == found[0][1]
 
