@@ -141,7 +141,7 @@ def _family(problem: Problem, card: Card, sms: int) -> list[Tiling]:
 def _within_registers(config: Config, problem: Problem) -> Config:
     """Each change keeps a default from spilling or overflowing shared memory, as `bench.machine_code` shows."""
     if problem.dtype == "float32" and problem.m > SMALL_BATCH:
-        config = replace(config, block_k=16)
+        config = replace(config, block_k=16, stages=2 if config.warps == 8 else config.stages)
     backward = problem.epilogue == "dgelu+gated" or (problem.epilogue.startswith("d") and not config.tma)
     if (backward or problem.epilogue.endswith("+fp32")) and config.subtiles == 4 and config.block_n >= 128:
         config = replace(config, subtiles=8)

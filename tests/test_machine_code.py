@@ -158,7 +158,8 @@ def grids(card, folder):
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 def test_grids_leave_the_links_sms_and_the_carve_out_free(compiler, card, tmp_path):
     found, names = compiler(grids, card, str(tmp_path)), ["gemm", "gemm", "finish", "norm_backward"]
-    assert found.pop(0) == list(zip(names, [2 * card.sms, 4 * card.sms, 256, min(256, 2 * card.sms)]))
+    each = 2 if card.shared_memory > 2**17 else 1  # the smaller cards' default is a tiling of one block an SM
+    assert found.pop(0) == list(zip(names, [each * card.sms, 4 * card.sms, 256, min(256, 2 * card.sms)]))
     assert found == {free: [(name, card.sms - free) for name in names] for free in (16, 8, 24)}
 
 

@@ -171,7 +171,9 @@ def test_a_faulty_candidate_never_wins(cache, few, monkeypatch, fault):
     monkeypatch.setattr(trial, "launch_gemm", faulty)
     monkeypatch.setattr(trial, "_PIECE", 128)  # so the wrong element is in the last of several
     rows = tuner.tune(Shard(GPT, 1, torch.bfloat16), [8], DEVICE, last_is_fastest)
-    assert {(row["tuned"], *row["rejected"]) for row in rows} == {(str(FEW[1]), str(FEW[2]))}
+    assert {row["tuned"] for row in rows} == {str(FEW[1])}
+    # Q, K and V cannot take the split over K, so there it is no candidate.
+    assert {(*row["rejected"],) for row in rows if not row["widths"]} == {(str(FEW[2]),)}
     report = command._report(torch.device(DEVICE), rows)
     assert report["passed"] == (fault == "raises") == ("wrong result" not in command.render(report))
 
