@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.language.extra.cuda import globaltimer
 
 from tp_triton.comm.link import SilentLink
-from tp_triton.comm.nccl import DEFAULT_SMS
+from tp_triton.comm.nccl import DEFAULT_SMS, uncapped_sms
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.device import card_of, launching_on
 from tp_triton.kernels.interpreter import INTERPRETED
@@ -80,7 +80,7 @@ class EmulatedLink(SilentLink):
 
     def uncapped(self, ring: bool = False) -> "EmulatedLink":
         """The link of a group whose capped communicator could not be made. Its GEMMs leave room for a ring."""
-        sms = max(self.profile.link_sms, min(DEFAULT_SMS, self.profile.sms // 4))
+        sms = uncapped_sms(self.profile)
         return EmulatedLink(self.ranks, replace(self.profile, link_sms=sms), can_cap=False, ring=ring)
 
     def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> None:

@@ -39,8 +39,11 @@ def new_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
     return like.new_empty((rows, columns)) if pitch == columns else like.new_empty((rows, pitch))[:, :columns]
 
 
+def by_rows(matrix: Tensor) -> Tensor:
+    """A copy that is laid out as a `new_matrix`."""
+    return new_matrix(matrix, *matrix.shape).copy_(matrix)
+
+
 def repitched(matrix: Tensor) -> Tensor:
     """A copy that TMA can read, with the same side contiguous."""
-    if transposed(matrix):
-        return repitched(matrix.T).T
-    return new_matrix(matrix, *matrix.shape).copy_(matrix)
+    return by_rows(matrix.T).T if transposed(matrix) else by_rows(matrix)

@@ -56,9 +56,8 @@ class Link:
         profile = self.profile
         self.capped = nccl.capped_communicator(self.group, self._device, max(1, profile.link_sms))
         if self.capped is None:  # schedules that were measured with one no longer hold
-            sms = max(profile.link_sms, min(nccl.DEFAULT_SMS, profile.sms // 4))
             source = f"{profile.source}, with no capped communicator"
-            self.profile = replace(profile, source=source, link_sms=sms, confirmed=())
+            self.profile = replace(profile, source=source, link_sms=nccl.uncapped_sms(profile), confirmed=())
 
     def close(self) -> None:
         self.replays.clear()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from tp_triton import private
 from tp_triton.comm.agreement import exchange, wait_until
+from tp_triton.schedule.profiles import Profile
 
 DEFAULT_SMS = 24  # what a ring takes on the user's communicator
 PATIENCE_SECONDS = 120.0
@@ -24,6 +25,11 @@ PATIENCE_SECONDS = 120.0
 def carries(group: dist.ProcessGroup, device_type: str) -> bool:
     """Whether the group's tensors on that device go by NCCL."""
     return device_type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
+
+
+def uncapped_sms(profile: Profile) -> int:
+    """What GEMMs have to leave free where there is no capped communicator."""
+    return max(profile.link_sms, min(DEFAULT_SMS, profile.sms // 4))
 
 
 def options_for(group: dist.ProcessGroup, device: torch.device, sms: int) -> Any:

@@ -10,7 +10,7 @@ from tp_triton.kernels.config import SMALL_BATCH, Card
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import MOST_JOINED, Joined
-from tp_triton.kernels.pitch import new_matrix, repitched, tma_reads, transposed
+from tp_triton.kernels.pitch import by_rows, repitched, tma_reads, transposed
 from tp_triton.kernels.tilings import prefers_tma
 
 # Copying an element takes an H100 about as long as multiplying it by 500 others at full rate. Scalar loads on small
@@ -49,19 +49,15 @@ def arranged(given: Operands, card: Card) -> Operands:
     if refusals and min(refusals) >= LEAST_USES and rows > SMALL_BATCH and prefers_tma(card):
         lefts, rights = ([repitched(m) if _refused(m) else m for m in side] for side in (lefts, rights))
     if len({right.stride() for right in rights}) > 1:
-        rights = [_by_rows(right) if summed else _by_rows(right.T).T for right in rights]
+        rights = [by_rows(right) if summed else by_rows(right.T).T for right in rights]
     if summed:
-        lefts = [left if left.stride(1) == 1 else _by_rows(left) for left in lefts]
+        lefts = [left if left.stride(1) == 1 else by_rows(left) for left in lefts]
         return Operands(lefts[0], rights[0], epilogue, None, tuple(map(Joined, rights[1:], lefts[1:])))
     if not joined:
         return Operands(lefts[0], rights[0], epilogue, None if b_up is None else rights[1], ())
     bias, *biases = _alike([epilogue.bias, *(part.bias for part in joined)], rights)
     parts = tuple(part._replace(b=right, bias=bias) for part, right, bias in zip(joined, rights[1:], biases))
     return Operands(lefts[0], rights[0], epilogue._replace(bias=bias), None, parts)
-
-
-def _by_rows(matrix: Tensor) -> Tensor:
-    return new_matrix(matrix, *matrix.shape).copy_(matrix)
 
 
 def _alike(biases: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tp_triton.comm.pipeline import Program
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.kernels.pitch import new_matrix, pitch_for
+from tp_triton.kernels.pitch import by_rows, new_matrix, pitch_for
 from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast, check_activation, check_input
 from tp_triton.ops.flow import Flow
@@ -48,7 +48,7 @@ def new_saved(x: Tensor, mlp: MLP, slices: int) -> Saved:
 def _as_saved(saved: Saved) -> Saved:
     """A hook that packs saved tensors may have changed their strides, which the epilogue's other shards share."""
     strides = pitch_for(saved.pre.shape[1], saved.pre.dtype), 1
-    return Saved._make(t if t is None or t.stride() == strides else new_matrix(t, *t.shape).copy_(t) for t in saved)
+    return Saved._make(t if t is None or t.stride() == strides else by_rows(t) for t in saved)
 
 
 def readable(flow: Flow, mlp: MLP) -> MLP:
