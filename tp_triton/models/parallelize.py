@@ -9,12 +9,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tp_triton.comm import agreement
-from tp_triton.models import adapters, families, styles
+from tp_triton.models import adapters, families, from_scratch, styles, whole
 from tp_triton.models.plan import Style, join, matches, parse
-from tp_triton.models.runtime import pretrained
 from tp_triton.models.surgery import Surgery
 from tp_triton.nn.base import ParallelModule
-from tp_triton.nn.peft_guard import from_peft, guard_against_late_adapters
+from tp_triton.nn.peft_guard import guard_against_late_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,14 +34,8 @@ def parallelize(model: Model, mesh: DeviceMesh | None, plan: Mapping[str, Any] |
     for name, style in _styles(model, plan).items():
         styles.apply(surgery, name, style)
     surgery.replicate_the_rest()
-    for name, module in model.named_modules():
-        if from_peft(module) and hasattr(type(module), "update_layer"):
-            surgery.mix_in(name, adapters.ShardedLora)
-        elif families.is_pretrained(module) or adapters.unwrapped(module) is not module:
-            mixin = pretrained.ShardedPretrained if families.is_pretrained(module) else pretrained.SavedTogether
-            surgery.mixins.append(
-                (name, mixin, dict(tp_group=surgery.group, tp_parameters=len([*module.parameters()])))
-            )
+    from_scratch.apply(surgery)
+    whole.apply(surgery)
     surgery.check_shared_modules()
     surgery.carry_out(surgery.splits())
     guard_against_late_adapters()
