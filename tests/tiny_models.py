@@ -25,6 +25,8 @@ CONFIGS = {
     "mistral": _TEXT | dict(num_key_value_heads=1, sliding_window=4),
     "qwen2": _TEXT | dict(num_key_value_heads=2),
     "qwen3": _TEXT | dict(num_attention_heads=8, num_key_value_heads=2, head_dim=6),
+    "gemma2": _TEXT | dict(num_key_value_heads=2, head_dim=6, sliding_window=4, final_logit_softcapping=2.0),
+    "granite": _TEXT | dict(residual_multiplier=0.3, logits_scaling=3.0, embedding_multiplier=2.0),
 }
 _TASKS = {"bert": "MaskedLM", "vit": "ImageClassification"}
 
@@ -44,9 +46,10 @@ def build(family, task=None, **changes):
     return model.to(DEVICE)
 
 
-def pair(mesh, family, task=None, **changes):
+def pair(mesh, family, task=None, options=None, **changes):
+    """`options` go to `parallelize`, and `changes` to the config."""
     dense = build(family, task, **changes)
-    return tp.parallelize(copy.deepcopy(dense), mesh), dense
+    return tp.parallelize(copy.deepcopy(dense), mesh, **options or {}), dense
 
 
 def batch(family="llama", rows=2, seed=0, labels=True):

@@ -60,10 +60,14 @@ def unregistered_group(backend: Any, store: dist.Store, device: torch.device, na
     return group
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+def has_hooks(module: nn.Module, but_from: tuple[str, ...] = ()) -> bool:
+    """`but_from` names Python modules, or their packages, whose forward hooks do not count."""
+    if module._backward_hooks or module._backward_pre_hooks:
+        return True
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return not but_from or not all([str(getattr(hook, "__module__", "")).startswith(but_from) for hook in hooks])
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import nn
 
-from tp_triton.models.plan import HOW_TO_PLAN, MLP, Attention, BertMLP, Style, join, matches
+from tp_triton.models.plan import HOW_TO_PLAN, MLP, Attention, BertMLP, Layer, Style, join, matches
 
 
 class Family(NamedTuple):
     plan: dict[str, Style]
-    norm: str = "layer"
+    layers: str  # the list of them
+    layer: Layer | None  # None for BERT's, which normalises after each add
+    norm: str = "layer"  # "rms"; or "gemma", an RMSNorm whose weight is stored less one
+    softcap: str | None = None  # the config's names for what is done to the logits
+    divisor: str | None = None
 
     @property
     def mlp(self) -> tuple[str, MLP]:
@@ -31,6 +35,14 @@ _LLAMA: dict[str, Style] = {
     "layers.*.self_attn": _GROUPED,
     "layers.*.mlp": MLP("gate_proj", "act_fn", "down_proj", up="up_proj"),
 }
+_PRE_NORM = Layer("input_layernorm", "self_attn", "post_attention_layernorm")
+_SANDWICH = Layer(
+    "input_layernorm",
+    "self_attn",
+    "pre_feedforward_layernorm",
+    after_attention="post_attention_layernorm",
+    after_mlp="post_feedforward_layernorm",
+)
 FAMILIES = {
     "gpt2": Family({
         "wte": "embedding",
@@ -39,14 +51,17 @@ FAMILIES = {
             counts={"num_heads": "heads", "split_size": "width"},
         ),
         "h.*.mlp": MLP("c_fc", "act", "c_proj", then=("dropout",)),
-    }),
+    }, "h", Layer("ln_1", "attn", "ln_2", attention_dropout="attn.resid_dropout", mlp_dropout="mlp.dropout")),
     "gpt_neox": Family({
         "embed_in": "embedding",
         "layers.*.attention": Attention(
             ("query_key_value",), "dense", "head_size", interleaved=True, dropout="attention_dropout"
         ),
         "layers.*.mlp": MLP("dense_h_to_4h", "act", "dense_4h_to_h"),
-    }),
+    }, "layers", replace(
+        _PRE_NORM, attention="attention", parallel="use_parallel_residual",
+        attention_dropout="post_attention_dropout", mlp_dropout="post_mlp_dropout",
+    )),
     "bert": Family({
         "embeddings.word_embeddings": "embedding",
         "encoder.layer.*.attention.self": Attention(
@@ -54,15 +69,23 @@ FAMILIES = {
             counts={"num_attention_heads": "heads", "all_head_size": "width"},
         ),
         "encoder.layer.*": BertMLP("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense"),
-    }),
+    }, "encoder.layer", None),
     "vit": Family({
         "layers.*.attention": replace(_QKVO, counts={"num_attention_heads": "heads"}),
         "layers.*.mlp": MLP("fc1", "activation_fn", "fc2"),
-    }),
-    "llama": Family(_LLAMA, "rms"),
-    "mistral": Family(_LLAMA, "rms"),
-    "qwen2": Family(_LLAMA, "rms"),
-    "qwen3": Family(_LLAMA | {"layers.*.self_attn": replace(_GROUPED, head_norms=("q_norm", "k_norm"))}, "rms"),
+    }, "layers", Layer(
+        "layernorm_before", "attention", "layernorm_after", attention_dropout="dropout", mlp_dropout="dropout"
+    )),
+    "llama": Family(_LLAMA, "layers", _PRE_NORM, "rms"),
+    "mistral": Family(_LLAMA, "layers", _PRE_NORM, "rms"),
+    "qwen2": Family(_LLAMA, "layers", _PRE_NORM, "rms"),
+    "qwen3": Family(
+        _LLAMA | {"layers.*.self_attn": replace(_GROUPED, head_norms=("q_norm", "k_norm"))}, "layers", _PRE_NORM, "rms"
+    ),
+    "gemma2": Family(_LLAMA, "layers", _SANDWICH, "gemma", softcap="final_logit_softcapping"),
+    "granite": Family(
+        _LLAMA, "layers", replace(_PRE_NORM, scale="residual_multiplier"), "rms", divisor="logits_scaling"
+    ),
 }  # fmt: skip
 
 # From the model itself, where it has them. Other task heads are small, and stay whole.
@@ -101,6 +124,11 @@ def family_of(config: Any) -> Family:
     return FAMILIES[config.model_type]
 
 
+def source_of(model: Any) -> str:
+    """The Python module with the family's own code."""
+    return f"transformers.models.{model.config.model_type}.modeling_{model.config.model_type}"
+
+
 def styles_of(model: Any) -> dict[str, Style]:
     """A style for each module that the model's family shards."""
     if not is_pretrained(model):
@@ -109,7 +137,7 @@ def styles_of(model: Any) -> dict[str, Style]:
     if getattr(model.config, "add_cross_attention", False):
         raise ValueError(f"{type(model).__name__} with add_cross_attention=True has no built-in plan. {HOW_TO_PLAN}")
     prefix = next(name for name, module in model.named_modules() if module is base)
-    source = f"transformers.models.{model.config.model_type}.modeling_{model.config.model_type}"
+    source = source_of(model)
     styles: dict[str, Style] = {name: style for name, style in _HEADS.items() if matches(model, name)}
     for pattern, style in family.plan.items():
         names = matches(model, join(prefix, pattern))

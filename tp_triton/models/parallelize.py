@@ -4,12 +4,14 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tp_triton.comm import agreement
-from tp_triton.models import adapters, families, from_scratch, styles, whole
+from tp_triton.models import adapters, families, from_scratch, fusing, styles, whole
+from tp_triton.models.options import Options
 from tp_triton.models.plan import Style, join, matches, parse
 from tp_triton.models.surgery import Surgery
 from tp_triton.nn.base import ParallelModule
@@ -18,21 +20,43 @@ from tp_triton.nn.peft_guard import guard_against_late_adapters
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, mesh: DeviceMesh | None, plan: Mapping[str, Any] | None = None) -> Model:
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh | None,
+    plan: Mapping[str, Any] | None = None,
+    *,
+    chunks: int | None = None,
+    sequence_parallel: bool = False,
+    reduce_dtype: torch.dtype | None = None,
+    fused_loss: bool = False,
+) -> Model:
     """Shards `model` in place over `mesh`, and returns it. Every rank calls this, with the same dense model.
 
-    Without a `plan`, it is a Hugging Face model of a known family. All its parameters become DTensors, so make the
-    optimizer afterwards. What cannot be sharded raises ValueError, and the model is then as it was.
+    All its parameters become DTensors, so make the optimizer afterwards. What cannot be sharded, or an option that the
+    model cannot honour, raises ValueError, and the model is then as it was.
+
+    Args:
+        model: A Hugging Face model of a known family, or any module if there is a plan.
+        mesh: The one-dimensional mesh of the ranks that share the model, or None for one device.
+        plan: Maps the names of modules to the way that each is sharded.
+        chunks: How many pieces a layer cuts its tokens into, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Keep only this rank's slice of the tokens between layers. Inputs and outputs stay whole.
+        reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        fused_loss: In training mode, a causal language model that is given `labels` computes its loss a chunk of tokens
+            at a time, and returns `logits=None`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    surgery = Surgery(model, mesh)
+    surgery, options = Surgery(model, mesh), Options(chunks, sequence_parallel, reduce_dtype, fused_loss)
     if mesh and surgery.group:  # first, so that what follows raises on every rank or on none
-        _require_same_model(model, mesh, plan)
+        _require_same_model(model, mesh, (plan, options))
+    options.check()
     _require_dense(model)
     adapters.check(model)
-    for name, style in _styles(model, plan).items():
+    found, known = _styles(model, plan)
+    for name, style in found.items():
         styles.apply(surgery, name, style)
+    fusing.apply(surgery, known, options)
     surgery.replicate_the_rest()
     from_scratch.apply(surgery)
     whole.apply(surgery)
@@ -42,13 +66,15 @@ def parallelize(model: Model, mesh: DeviceMesh | None, plan: Mapping[str, Any] |
     return model
 
 
-def _require_same_model(model: nn.Module, mesh: DeviceMesh, plan: Any) -> None:
+def _require_same_model(model: nn.Module, mesh: DeviceMesh, asked: Any) -> None:
     tensors = (*model.named_parameters(), *model.named_buffers())
     outline = [(name, nn.parameter.is_lazy(t) or (t.shape, t.dtype, t.is_meta, t.requires_grad)) for name, t in tensors]
-    sums = agreement.exchange(mesh.get_group(), zlib.crc32(repr((outline, plan)).encode()), "parallelize")
+    sums = agreement.exchange(mesh.get_group(), zlib.crc32(repr((outline, asked)).encode()), "parallelize")
     if len(set(sums)) > 1:
         others = [rank for rank, value in enumerate(sums) if value != sums[0]]
-        raise ValueError(f"ranks {others} of the mesh differ from the first in the plan, or in the model's tensors")
+        raise ValueError(
+            f"ranks {others} of the mesh differ from the first in the plan, in the options, or in the model's tensors"
+        )
 
 
 def _require_dense(model: nn.Module) -> None:
@@ -62,19 +88,24 @@ def _require_dense(model: nn.Module) -> None:
             raise ValueError(f"{name} is a {type(parameter).__name__}, and only plain parameters can be distributed")
 
 
-def _styles(model: nn.Module, plan: Any) -> dict[str, Style]:
-    """By the modules' names in `model`. A plan's names are those from before peft wrapped it."""
+def _styles(model: nn.Module, plan: Any) -> tuple[dict[str, Style], list[str]]:
+    """Each module's style, and the Hugging Face models that go by their family.
+
+    Names are those in `model`. A plan's names are those from before peft wrapped it.
+    """
     root = adapters.unwrapped(model)
     prefix = next(name for name, module in model.named_modules() if module is root)
     found: dict[str, Style] = {}
+    known: list[str] = []
     for pattern, style in ({"": "auto"} if plan is None else parse(plan)).items():
         if not (names := matches(root, pattern)):
             children = [name for name, _ in root.named_children()]
             raise ValueError(f"the plan's {pattern!r} matches no module of {type(root).__name__}, which has {children}")
+        known += [join(prefix, name) for name in names if style == "auto"]
         for name in names:
             inside = families.styles_of(root.get_submodule(name)) if style == "auto" else {"": style}
             for key, value in inside.items():
                 path = join(join(prefix, name), key)
                 if found.setdefault(path, value) != value:
                     raise ValueError(f"the plan gives {path} two styles: {found[path]} and {value}")
-    return found
+    return found, known

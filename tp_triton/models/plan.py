@@ -43,6 +43,28 @@ class Attention:
     others: tuple[str, ...] = ()  # modules with parameters that act before or after the projections
 
 
+@dataclass(frozen=True)
+class Layer:
+    """A pre-norm layer, by the names of its parts. Its attention and its MLP have styles of their own. It computes
+
+        h = x + scale * attention_dropout(after_attention(attention(attention_norm(x))))
+        y = h + scale * mlp_dropout(after_mlp(mlp(mlp_norm(h))))
+
+    and hands its other arguments to attention under the same names. With a parallel residual, `mlp_norm` reads `x`.
+    """
+
+    attention_norm: str
+    attention: str
+    mlp_norm: str
+    mlp: str = "mlp"
+    after_attention: str | None = None  # a norm
+    after_mlp: str | None = None
+    attention_dropout: str | None = None  # it may be the last step inside attention
+    mlp_dropout: str | None = None
+    scale: str | None = None  # the attribute that holds it
+    parallel: str | None = None  # the attribute that says whether the residual is parallel
+
+
 COUNTS = ("heads", "kv_heads", "groups", "width")
 WORDS = ("auto", "column", "embedding", "head", "mlp", "row", "stripe_dropout")
 Style = str | MLP | Attention

@@ -50,7 +50,7 @@ def model_sizes(name: str) -> Sizes:
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_dim = getattr(config, "head_dim", None) or hidden // heads
     check_sizes(num_key_value_heads=kv_heads, head_dim=head_dim)
-    asked = config.activation_function if gpt2 else config.hidden_act
+    asked = config.activation_function if gpt2 else getattr(config, "hidden_activation", None) or config.hidden_act
     if asked not in ACT2FN:
         raise ValueError(f"the config of {name} asks for the unknown activation {asked!r}")
     activation = activation_of(ACT2FN[asked], f"the activation {asked!r} of {name}")
@@ -59,6 +59,7 @@ def model_sizes(name: str) -> Sizes:
     vocab = 0
     if "embedding" in family.plan.values():
         check_sizes(vocab_size=(vocab := config.vocab_size))
+    norm = "layer" if family.norm == "layer" else "rms"
     return Sizes(
-        hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, family.norm, family.fused_qkv
+        hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, norm, family.fused_qkv
     )

@@ -1,5 +1,6 @@
 """What each style of a plan does to a module. These functions check, and add to a `Surgery`; they change nothing."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,8 +12,8 @@ from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.models import adapters
 from tp_triton.models.families import activation_of
 from tp_triton.models.plan import COUNTS, MLP, Attention, BertMLP, Style, join, matches
-from tp_triton.models.runtime import mixins
-from tp_triton.models.runtime.layers import ModelDropout, OutProjection, Projection
+from tp_triton.models.runtime import attention, mixins
+from tp_triton.models.runtime.layers import ModelDropout, OutProjection, Projection, ScaledEmbedding
 from tp_triton.models.surgery import Surgery, is_conv1d
 from tp_triton.nn.base import check_sizes
 from tp_triton.nn.heads import Heads
@@ -33,10 +34,7 @@ def apply(surgery: Surgery, name: str, style: Style) -> None:
     elif style == "row":
         _row(surgery, name)
     elif style == "embedding":
-        _require(name, module, nn.Embedding)
-        check_embedding(name, module)
-        size, width = module.weight.shape
-        surgery.replace(name, VocabParallelEmbedding(size, width, module.padding_idx, mesh=surgery.mesh, device="meta"))
+        _embedding(surgery, name)
     elif style == "stripe_dropout":
         _require(name, module, nn.Dropout)
         surgery.replace(name, ModelDropout(module.p, mesh=surgery.mesh, sharded=True))
@@ -56,6 +54,17 @@ def _require(name: str, module: Any, kind: type) -> None:
     if type(module) is not kind:
         found = f"{type(module).__module__}.{type(module).__name__}"
         raise ValueError(f"{name} is a {found}, and only a plain nn.{kind.__name__} can be sharded that way")
+
+
+def _embedding(surgery: Surgery, name: str) -> None:
+    module = _get(surgery, name)
+    kind, make = type(module), partial(VocabParallelEmbedding)
+    if kind.__module__.startswith("transformers.") and hasattr(module, "scalar_embed_scale"):
+        make = partial(ScaledEmbedding, scale=module.scalar_embed_scale)
+    else:
+        _require(name, module, nn.Embedding)
+    check_embedding(name, module)
+    surgery.replace(name, make(*module.weight.shape, module.padding_idx, mesh=surgery.mesh, device="meta"))
 
 
 def _features(surgery: Surgery, name: str) -> tuple[int, int]:
@@ -169,13 +178,16 @@ def _attention(surgery: Surgery, name: str, style: Attention) -> None:
                 "acts on each head, or in 'others' if it acts before or after the projections"
             )
 
-    share = mixins.HeadShare(
-        surgery.group, surgery.rank, count, heads.q_stop - heads.q_start, tuple(style.qkv), style.dropout,
+    arguments = list(inspect.signature(type(module).forward).parameters)[1:]
+    share = attention.HeadShare(
+        surgery.group, surgery.rank, count, heads.q_start, heads.q_stop - heads.q_start, style,
         known=type(module).__module__.startswith("transformers.models."),
+        mask=arguments.index("attention_mask") if "attention_mask" in arguments else None,
     )  # fmt: skip
     counts = _local_counts(name, module, style, heads, size, (count, kv_count))
-    seeded = torch.compiler.disable(mixins.with_own_seed, reason="attention dropout reseeds for each rank's heads")
-    surgery.mix_in(name, mixins.ShardedAttention, tp_share=share, tp_with_own_seed=seeded, **counts)
+    seeded = torch.compiler.disable(attention.with_own_seed, reason="attention dropout reseeds for each rank's heads")
+    attributes = dict(tp_share=share, tp_with_own_seed=seeded, tp_attention_class=type(module))
+    surgery.mix_in(name, attention.ShardedAttention, **attributes, **counts)
 
 
 def _local_counts(

@@ -1,5 +1,6 @@
 """A list of changes to a model. It is drawn up and checked whole, and only then carried out."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,7 @@ class Surgery:
         self.kept: set[str] = set()  # dropout that stays the model's own
         self.summed: set[str] = set()  # replicated modules that each rank applies to its own heads
         self.aliases: set[str] = set()  # modules that hold a sharded layer's parameter, and do not use it
+        self.last_steps: list[Callable[[], None]] = []  # which need to see the changed model, and cannot fail
 
     def replace(self, name: str, layer: nn.Module) -> None:
         dense = self.model.get_submodule(name)
@@ -119,6 +121,8 @@ class Surgery:
                     setattr(module, key, self._share(buffer.to(self.mesh.device_type).contiguous()))
         for name, mixin, attributes in self.mixins:
             mixins.mix_in(self.model.get_submodule(name), mixin, **attributes)
+        for step in self.last_steps:
+            step()
 
     def _distribute(self, dense: nn.Parameter, split: Split) -> nn.Parameter:
         shard = split.distribute(split.from_dense(dense), self.mesh)

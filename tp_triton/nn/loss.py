@@ -57,7 +57,27 @@ def linear_cross_entropy(
     """
     if not isinstance(head, ColumnParallelLinear):
         raise TypeError(f"the head must be a tp.ColumnParallelLinear, not a {type(head).__name__}")
+    part = Part("the head", head, (ColumnParallelLinear,), ignored=("gather_output",))
     options = _options(label_smoothing, softcap)
+    return _with_head(hidden, head, target, ignore_index, reduction, options, may_fuse("head and loss", [part], head))
+
+
+def inside_head(
+    head: ColumnParallelLinear, hidden: Tensor, target: Tensor, ignore_index: int, reduction: str, softcap: float | None
+) -> Tensor:
+    """`linear_cross_entropy`, for a head's own forward to call once its hooks have been seen to."""
+    return _with_head(hidden, head, target, ignore_index, reduction, _options(0.0, softcap), True)
+
+
+def _with_head(
+    hidden: Tensor,
+    head: ColumnParallelLinear,
+    target: Tensor,
+    ignore_index: int,
+    reduction: str,
+    options: Options,
+    fused: bool,
+) -> Tensor:
     check_input(hidden, head.in_features, head.sequence_parallel, "the head takes")
     flat, counted = _targets(target, hidden, "the input", ignore_index, reduction)
     parallel, tokens = head._parallel(head._width()), list(hidden.shape[:-1])
@@ -70,7 +90,7 @@ def linear_cross_entropy(
         )
     size = head.out_features
     check_ids(flat, ~counted | ((flat >= 0) & (flat < size)), "target", size)
-    if may_fuse("head and loss", [Part("the head", head, (ColumnParallelLinear,), ignored=("gather_output",))], head):
+    if fused:
         settings = head_loss.Settings(parallel, size, options)
         losses = head_loss.head_loss(hidden, flat, counted, head._tensors(), settings)
     else:

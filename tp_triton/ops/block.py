@@ -3,10 +3,12 @@
     h = x + o_proj(attended)           the first reduction, behind an earlier chunk's MLP
     y = h + mlp(norm(h))               the second, behind a later chunk's
 
-Under autocast `x`, the norm's parameters, `h` and `y` keep their own dtypes.
+Each of the two branches may have a norm of its own, and a scale, before it is added.
+Under autocast `x`, the norms' parameters, `h` and `y` keep their own dtypes.
 """
 
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ from tp_triton.ops import flops, mlp, norm, parallel, row
 from tp_triton.ops.checks import autocast
 from tp_triton.ops.library import Results, define
 from tp_triton.ops.parallel import Description, Parallel
-from tp_triton.ops.tensors import Block
+from tp_triton.ops.tensors import Block, Norm
 from tp_triton.ops.tokens import Chunk, matrix, take
 from tp_triton.schedule.work import Needed
 
@@ -33,16 +35,18 @@ class Settings(NamedTuple):
     activation: str
     eps: float
     centre: bool  # LayerNorm, not RMSNorm
+    scale: float = 1.0  # of both branches
 
 
 class Saved(NamedTuple):
     h: Tensor
     normed: Tensor
+    branches: Tensor  # `[count, tokens, hidden]`: the input of `after_attention`, then of `after_mlp`, where they exist
     mlp: mlp.Saved
 
 
 def describe(inputs: Inputs, settings: Settings) -> Description:
-    o_proj, _, (first, up, _) = inputs.block
+    o_proj, (first, up, _) = inputs.block.o_proj, inputs.block.mlp
     widths = o_proj.weight.shape[1], first.weight.shape[0]
     return parallel.describe("block", settings.parallel, inputs.x.shape, widths, o_proj.weight, up is not None)
 
@@ -53,7 +57,9 @@ def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, S
     if not save:
         return [y], None
     shards = mlp.new_saved(x, block.mlp, settings.parallel.slices)
-    return [y], Saved(torch.empty_like(y), attended.new_empty(x.shape), shards)
+    count = (block.after_attention is not None) + (block.after_mlp is not None)
+    branches = attended.new_empty((count, prod(x.shape[:-1]), x.shape[-1]))
+    return [y], Saved(torch.empty_like(y), attended.new_empty(x.shape), branches, shards)
 
 
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
@@ -69,39 +75,63 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     (attended,) = flow.tokens.to_gathered_order([inputs.attended])
     o_weight, inner = flow.readable(block.o_proj.weight), mlp.readable(flow, block.mlp)
 
+    def finished(branch: Tensor, after: Norm | None, kept: int, chunk: Chunk) -> Tensor:
+        """A summed branch, as it is added. `kept` is its place in `saved.branches`."""
+        if after is not None:
+            source = branch if saved is None else take(saved.branches[kept], chunk.held).copy_(branch)
+            branch = torch.empty_like(branch)
+            backend_for(x).norm(source, *norm.packed(after), branch, settings.eps, settings.centre)
+        return branch if settings.scale == 1 else branch.mul_(settings.scale)
+
     def program(chunk: Chunk) -> Program:
         out = take(y, chunk.held)
         branch = out.new_empty(out.shape, dtype=flow.reduce_dtype)
         products = [(take(attended, chunk.rows), o_weight.t())]
         yield from flow.reduce(products, branch, block.o_proj.bias, needed=Needed.NEXT)
+        branch = finished(branch, block.after_attention, 0, chunk)
         if saved is None:
             h, normed = torch.empty_like(out), attended.new_empty(out.shape)
         else:
             h, normed = take(matrix(saved.h), chunk.held), take(matrix(saved.normed), chunk.held)
         backend_for(x).norm(take(x, chunk.held), scale, shift, normed, settings.eps, settings.centre, branch, h)
-        shards = None if saved is None else saved.mlp
-        steps = mlp.forward_steps(flow, chunk, mlp.Inputs(normed, inner), settings.activation, shards, out, skip=h)
-        del branch, normed
+        shards, plain = None if saved is None else saved.mlp, block.after_mlp is None and settings.scale == 1
+        branch, skip = (out, h) if plain else (torch.empty_like(branch), None)
+        steps = mlp.forward_steps(flow, chunk, mlp.Inputs(normed, inner), settings.activation, shards, branch, skip)
+        del normed
         yield from steps
+        if not plain:
+            torch.add(h, finished(branch, block.after_mlp, -1, chunk), out=out)
 
     flow.run(program)
 
 
 def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
-    (dy,), (h, normed, shards), block = grads, saved, inputs.block
-    flow = parallel.begin(describe(inputs, settings), settings.parallel, h, "backward")
-    d_normed = torch.empty_like(normed)
+    (dy,), (h, normed, branches, shards), block, shared = grads, saved, inputs.block, settings.parallel
+    flow = parallel.begin(describe(inputs, settings), shared, h, "backward")
+    summed = shared.scattered and shared.sums_gradients
+    norm_settings = norm.Settings(shared.group, summed, settings.eps, settings.centre)
+
+    def of_branch(grad: Tensor, after: Norm | None, d_after: Any, kept: int) -> Tensor:
+        """The gradient of a summed branch, from that of what it was added to."""
+        grad = grad if settings.scale == 1 else grad * settings.scale
+        if after is None:
+            return grad.to(normed.dtype)
+        result = torch.empty_like(normed)
+        norm.run_backward(norm.Inputs(branches[kept], after), norm_settings, grad, None, norm.Inputs(result, d_after))
+        return result
+
+    d_normed, d_branch = torch.empty_like(normed), of_branch(dy, block.after_mlp, d.block.after_mlp, -1)
     mlp_inputs, d_mlp_inputs = mlp.Inputs(normed, block.mlp), mlp.Inputs(d_normed, d.block.mlp)
-    mlp.run_backward(flow, mlp_inputs, settings.activation, shards, dy.to(normed.dtype), d_mlp_inputs)
+    mlp.run_backward(flow, mlp_inputs, settings.activation, shards, d_branch, d_mlp_inputs)
+    del d_branch
 
     dh = d.x if d.x is not None and d.x.dtype == h.dtype else torch.empty_like(h)
-    norm_settings = norm.Settings(settings.parallel.group, settings.parallel.scattered, settings.eps, settings.centre)
     norm.run_backward(norm.Inputs(h, block.norm), norm_settings, d_normed, dy, norm.Inputs(dh, d.block.norm))
     if d.x is not None and d.x is not dh:
         d.x.copy_(dh)
 
     projection, d_projection = row.Inputs(inputs.attended, block.o_proj), row.Inputs(d.attended, d.block.o_proj)
-    row.run_backward(flow, projection, dh.to(normed.dtype), d_projection)
+    row.run_backward(flow, projection, of_branch(dh, block.after_attention, d.block.after_attention, 0), d_projection)
 
 
 OP = define("block", allocate, forward, backward, repeatable=True)
@@ -112,7 +142,9 @@ flops.count(
 
 def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings) -> Tensor:
     mlp.check(weights.mlp, settings.activation)
-    norm.check(x, weights.norm, settings.parallel.sequence_parallel)
+    for each in (weights.norm, weights.after_attention, weights.after_mlp):
+        if each is not None:
+            norm.check(x, each, settings.parallel.sequence_parallel)
     shapes = [list(weights.o_proj.weight.shape), list(weights.mlp.out.weight.shape)]
     if shapes[0] != [x.shape[-1], attended.shape[-1]] or shapes[1][0] != x.shape[-1]:
         raise ValueError(
@@ -120,4 +152,5 @@ def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings) -> Te
             f"{attended.shape[-1]} features from attention and a hidden size of {x.shape[-1]}"
         )
     attended, (o_proj, inner) = autocast(attended, (weights.o_proj, weights.mlp))
-    return OP.apply(Inputs(x, attended, Block(o_proj, weights.norm, inner)), settings)[0]
+    cast = Block(o_proj, weights.norm, inner, weights.after_attention, weights.after_mlp)
+    return OP.apply(Inputs(x, attended, cast), settings)[0]

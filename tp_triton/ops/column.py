@@ -115,7 +115,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
     if saved.pre is None:
         for grad, d_linear in pairs:
             bias_gradient(grad, d_linear)
-    for grad in summed:
+    for grad in summed if settings.parallel.sums_gradients else ():
         flow.link.run("all_reduce", grad)
 
 

@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     eps: float
     centre: bool  # LayerNorm, not RMSNorm
     residual: bool = False  # the input is a second result, and its gradient is added in the norm's backward kernel
+    dtype: torch.dtype | None = None  # of the result, if not the input's
 
 
 def packed(norm: Norm) -> Norm:
@@ -31,7 +32,7 @@ def packed(norm: Norm) -> Norm:
 
 
 def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Nothing | None]:
-    return [empty_like(inputs.x)], Nothing() if save else None
+    return [inputs.x.new_empty(inputs.x.shape, dtype=settings.dtype)], Nothing() if save else None
 
 
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Nothing | None) -> None:

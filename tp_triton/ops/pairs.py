@@ -3,6 +3,7 @@
 A replicated tensor has the same gradient on every rank, so the reverse of a gather is a slice, not a sum.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from tp_triton.kernels.config import cdiv
 from tp_triton.ops.library import empty_like, refuse_second_order, refuse_transforms, register_on_group
 from tp_triton.sharding import span
 
+_SMALL = 2**20  # elements. Past this, sending a tensor in fp32 would cost more than an all-reduce of its own.
 _REVERSE = {
     "keep": "all_reduce",
     "all_reduce": "keep",
@@ -97,6 +99,30 @@ def _move(x: Tensor, move: str, group: str, dim: int = -1, size: int = 0) -> Ten
 def sum_gradient(x: Tensor, group: str) -> Tensor:
     """`x` itself. For a replicated tensor that each rank uses in its own way, so that their gradients add."""
     return _move(x, "keep", group) if x.requires_grad else x
+
+
+class _SumTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        return tuple([tensor.view_as(tensor) for tensor in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        terms = torch.cat([grad.flatten() for grad in grads])
+        wide = terms.to(torch.promote_types(terms.dtype, torch.float32))
+        sums = _op(wide, "all_reduce", ctx.group, -1, 0).to(terms.dtype).split([grad.numel() for grad in grads])
+        return None, *[total.view_as(grad).to(grad.dtype) for total, grad in zip(sums, grads)]
+
+
+def sum_gradients(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
+    """`sum_gradient` of each, with one all-reduce in fp32 for all that are small."""
+    if not group or not torch.is_grad_enabled():
+        return list(tensors)
+    small = [place for place, tensor in enumerate(tensors) if tensor.requires_grad and tensor.numel() < _SMALL]
+    together = dict(zip(small, _SumTogether.apply(group, *[tensors[place] for place in small]))) if small else {}
+    return [together[place] if place in together else sum_gradient(x, group) for place, x in enumerate(tensors)]
 
 
 def first_ranks(x: Tensor, group: str) -> Tensor:

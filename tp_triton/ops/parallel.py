@@ -28,6 +28,8 @@ class Parallel(NamedTuple):
     chunks: int | None = None
     sequence_parallel: bool = False
     reduce_dtype: torch.dtype | None = None
+    # If not, a whole parameter that a rank uses for its own tokens or heads gets only that rank's term of its gradient.
+    sums_gradients: bool = True
 
     @property
     def slices(self) -> int:

@@ -31,3 +31,5 @@ class Block(NamedTuple):
     o_proj: Linear
     norm: Norm
     mlp: MLP
+    after_attention: Norm | None = None  # Gemma 2 also normalises each branch, before it is added
+    after_mlp: Norm | None = None

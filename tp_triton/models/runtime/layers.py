@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tp_triton.nn.dropout import Dropout
 from tp_triton.nn.heads import Heads, HeadsIn, HeadsOut
 from tp_triton.nn.linear import project
+from tp_triton.nn.vocabulary import VocabParallelEmbedding
 from tp_triton.sharding import Split
 
 STRIPES = "tp_triton_stripes"  # on attention's input: pairs of a projection and its result, computed together
@@ -45,6 +47,9 @@ class Projection(HeadsIn):
             [stripe for layer, stripe in getattr(input, STRIPES) if layer is self] if hasattr(input, STRIPES) else []
         )
         (stripe,) = ready or project(input, [self])
+        return self.for_attention(stripe)
+
+    def for_attention(self, stripe: Tensor) -> Tensor:
         if not stripe.shape[-1]:
             return F.pad(stripe, (0, self.parts * self.head_dim))
         if self.serves is None:
@@ -54,9 +59,23 @@ class Projection(HeadsIn):
 
 class OutProjection(HeadsOut):
     def forward(self, input: Tensor) -> Tensor:
+        return super().forward(self.from_attention(input))
+
+    def from_attention(self, attended: Tensor) -> Tensor:
         """A rank with no heads drops its head of zeros."""
-        idle = self.rank * self._width() >= self.in_features
-        return super().forward(input[..., :0] if idle else input)
+        return attended[..., :0] if self.rank * self._width() >= self.in_features else attended
+
+
+class ScaledEmbedding(VocabParallelEmbedding):
+    """transformers' scaled embeddings, which round the scale to the weight's dtype."""
+
+    def __init__(self, *sizes: Any, scale: float, **options: Any) -> None:
+        super().__init__(*sizes, **options)
+        self.scalar_embed_scale = scale
+
+    def forward(self, input: Tensor) -> Tensor:
+        scale = torch.full((), self.scalar_embed_scale, dtype=torch.float32, device="cpu")
+        return super().forward(input) * scale.to(self.weight.dtype)
 
 
 class ModelDropout(Dropout, nn.Dropout):

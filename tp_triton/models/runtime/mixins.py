@@ -1,19 +1,14 @@
 """What `parallelize` adds to the modules that it keeps. They keep their names, attributes, hooks and class name."""
 
-from collections.abc import Callable
 from functools import cache, update_wrapper
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tp_triton.models.plan import MLP
-from tp_triton.models.runtime.layers import STRIPES, Projection
+from tp_triton.models.runtime.norms import add_and_normalise
 from tp_triton.nn.fusion import Part, may_fuse
-from tp_triton.nn.linear import project
 from tp_triton.nn.mlp import fused_mlp, mlp_parts
-from tp_triton.ops import pairs
-from tp_triton.ops.dropout import draw_seed, seeded
 
 
 def mix_in(module: nn.Module, mixin: type, **attributes: Any) -> None:
@@ -40,6 +35,23 @@ def find(module: Any, path: str) -> Any:
     for name in path.split("."):
         module = getattr(module, name)
     return module
+
+
+class View:
+    """Stands for `module` as the `self` of its class's forward, with other attributes in place of some.
+
+    The module does not change, so other threads see nothing, and a compiled checkpoint has no side effect to refuse.
+    """
+
+    def __init__(self, module: nn.Module, stand_ins: dict[str, Any]) -> None:
+        object.__setattr__(self, "_viewed", (module, stand_ins))
+
+    def __getattr__(self, name: str) -> Any:
+        module, stand_ins = self._viewed
+        return stand_ins[name] if name in stand_ins else getattr(module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._viewed[0], name, value)
 
 
 class FusedForward(nn.Module):
@@ -78,68 +90,4 @@ class FusedBertLayer(FusedForward):
         y = self.tp_fused(attention_output, "intermediate", "output")
         if y is None:
             return super().feed_forward_chunk(attention_output)  # type: ignore[misc]
-        return self.output.LayerNorm(self.output.dropout(y) + attention_output)
-
-
-class HeadShare(NamedTuple):
-    group: str
-    rank: int
-    heads: int  # of all ranks
-    held: int  # by this one
-    projections: tuple[str, ...]
-    dropout: str | None
-    known: bool  # transformers' own code, which does not write to its input and returns (output, weights)
-
-
-class ShardedAttention(nn.Module):
-    """Attention on this rank's heads."""
-
-    tp_share: HeadShare
-    tp_with_own_seed: Callable[..., Any]  # `with_own_seed`, kept from the compiler, whose graphs cannot reseed
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        share = self.tp_share
-        stripes: list[tuple[Projection, Tensor]] = []
-        x = args[0] if args else kwargs.get("hidden_states")
-        layers = self.tp_shared_layers(x)
-        if layers and isinstance(x, Tensor):
-            # One op for Q, K and V has one backward all-reduce. A projection of anything else finds no stripes on it.
-            stripes += zip(layers, project(x, layers))
-            x = x.view_as(x)
-            setattr(x, STRIPES, stripes)
-            args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
-        rate = find(self, share.dropout) if share.dropout and share.group and self.training else 0
-        if rate.p if isinstance(rate, nn.Dropout) else rate:
-            out = self.tp_with_own_seed(super().forward, next(self.parameters()).device, share.rank, args, kwargs)
-        else:
-            out = super().forward(*args, **kwargs)
-        stripes.clear()  # `x` may be saved for backward, and must not keep them
-        if share.known and out[1] is not None and _recording_attentions():
-            return out[0], pairs.gather(out[1][:, : share.held], share.group, -3, share.heads)
-        return out
-
-    def tp_shared_layers(self, x: Any) -> list[Any]:
-        """Q, K and V, if they can be computed ahead. With gradients on, autograd catches a later write to `x`."""
-        share = self.tp_share
-        if len(share.projections) == 1 or not isinstance(x, Tensor) or not (share.known or torch.is_grad_enabled()):
-            return []
-        outer = [find(self, name) for name in share.projections]
-        layers = [layer.base_layer if hasattr(layer, "base_layer") else layer for layer in outer]
-        parts = [Part(name, layer, (Projection,)) for name, layer in zip(share.projections, layers)]
-        parts += [
-            Part(name, layer) for name, layer, inner in zip(share.projections, outer, layers) if layer is not inner
-        ]
-        fused = may_fuse("Q, K and V", parts, layers[0])
-        return layers if fused and all([layer.in_features == x.shape[-1] for layer in layers]) else []
-
-
-def _recording_attentions() -> bool:
-    """Some families keep `output_attentions` from their attention modules, so only the collector knows."""
-    from transformers.utils.output_capturing import _active_collector
-
-    return "attentions" in (_active_collector.get() or ())
-
-
-def with_own_seed(forward: Callable[..., Any], device: torch.device, rank: int, args: Any, kwargs: Any) -> Any:
-    with seeded(device, draw_seed("cpu", rank)):
-        return forward(*args, **kwargs)
+        return add_and_normalise(self.output.LayerNorm, attention_output, self.output.dropout(y))
