@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import tp_triton as tp
 from bench import layers, plain
+from bench.memory import peak_bytes
 from bench.race import DTYPE, Contender, Results, Rig, check, timings
 from bench.results import Row
 from bench.shapes import LayerCall
@@ -96,7 +97,8 @@ class Overlap:
         forward = next(choice for choice in trace.schedules if choice.layer == self.call.layer)
         row |= {"chunks": forward.sizes, "schedule": forward.reason, "schedules": list(map(str, trace.schedules))}
         if self.x.is_cuda:
-            row["peak_bytes"] = self._worst({name: _peak_bytes(call) for name, call in self.contenders.items()})
+            peaks = {name: peak_bytes(call, self.x.device) for name, call in self.contenders.items()}
+            row["peak_bytes"] = self._worst(peaks)
         return row
 
     def _worst(self, figures: Mapping[str, float]) -> dict[str, float]:
@@ -105,11 +107,3 @@ class Overlap:
         if self.link.group is not None:
             dist.all_reduce(values, dist.ReduceOp.MAX, self.link.group)
         return dict(zip(figures, values.tolist()))
-
-
-def _peak_bytes(call: Contender) -> int:
-    """What a call allocates on top of its weights and input."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - before

@@ -9,7 +9,17 @@ from torch.distributed.tensor import DTensor
 import tp_triton as tp
 from tests.helpers import assert_equal, assert_same_on_all_ranks, from_all_ranks
 from tests.ranks import DEVICE
-from tests.tiny_models import CONFIGS, assert_close, assert_step_as_dense, batch, build, gradients, pair, transformers
+from tests.tiny_models import (
+    CONFIGS,
+    assert_close,
+    assert_step_as_dense,
+    assert_unchanged_by_refusal,
+    batch,
+    build,
+    gradients,
+    pair,
+    transformers,
+)
 
 fallback = pytest.mark.fallback
 
@@ -67,7 +77,9 @@ def test_a_layer_has_two_all_reduces_each_way_and_a_fused_mlp(mesh, family):
         with tp.explain() as backward:
             loss.backward()
         counts.append([len(forward.collectives), len(backward.collectives)])
-        assert [choice.layer for choice in forward.schedules].count("mlp") == layers
+        assert [choice.layer for choice in forward.schedules].count(
+            "mlp" if family in ("bert", "gpt_neox") else "block"
+        ) == layers
     assert [more - fewer for fewer, more in zip(*counts)] == [4, 4]
 
 
@@ -239,10 +251,7 @@ def test_what_is_not_understood_is_refused_with_the_model_unchanged(mesh):
         (pair(mesh, "gpt2")[0], "already"),
         (build("gpt2", num_hidden_layers=1 + mesh.get_local_rank()), r"ranks \[1\] of the mesh differ"),
     ]:
-        before = [(module, type(module)) for module in model.modules()], [id(p) for p in model.parameters()]
-        with pytest.raises(ValueError, match=cause):
-            tp.parallelize(model, mesh)
-        assert before == ([(module, type(module)) for module in model.modules()], [id(p) for p in model.parameters()])
+        assert_unchanged_by_refusal(model, mesh, cause)
 
 
 @fallback

@@ -10,17 +10,11 @@ import torch
 import tp_triton as tp
 from tests.helpers import assert_equal, assert_same_on_all_ranks, mlp_pair
 from tests.ranks import DEVICE
-from tests.tiny_models import adam, assert_close, assert_step_as_dense, batch, build, gradients, pair, train
-from tp_triton.models.runtime import mixins
+from tests.tiny_models import adam, adapted, assert_close, assert_step_as_dense, batch, build, gradients, pair, train
+from tp_triton.models.runtime import attention
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.fallback
-
-
-def adapted(model, **options):
-    """Both factors start nonzero, or A would have no gradient."""
-    options = dict(r=3, target_modules="all-linear", init_lora_weights=False) | options
-    return peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **options))
 
 
 @pytest.mark.ranks(2, 4)
@@ -82,14 +76,16 @@ def test_dropout_and_sampling_with_ranks_seeded_apart(mesh):
 
 def test_a_forward_without_backward_frees_the_stripes(mesh):
     """They ride on attention's input, which an adapter saves for backward."""
-    model, stripes, project = tp.parallelize(adapted(build("llama")), mesh), [], mixins.project
+    model, stripes, project = tp.parallelize(adapted(build("llama")), mesh), [], attention.project
+    for layer in model.base_model.model.model.layers:  # which makes them run their own forward
+        layer.mlp.register_forward_hook(lambda *_: None)
 
     def watched(x, layers):
         results = project(x, layers)
         stripes.extend(map(weakref.ref, results))
         return results
 
-    with mock.patch.object(mixins, "project", watched):
+    with mock.patch.object(attention, "project", watched):
         model(**batch())
     assert len(stripes) == 6 and all(stripe() is None for stripe in stripes)
 

@@ -29,6 +29,7 @@ CONFIGS = {
     "granite": _TEXT | dict(residual_multiplier=0.3, logits_scaling=3.0, embedding_multiplier=2.0),
 }
 _TASKS = {"bert": "MaskedLM", "vit": "ImageClassification"}
+DECODERS = [family for family in CONFIGS if family not in _TASKS]
 
 
 def build(family, task=None, **changes):
@@ -50,6 +51,13 @@ def pair(mesh, family, task=None, options=None, **changes):
     """`options` go to `parallelize`, and `changes` to the config."""
     dense = build(family, task, **changes)
     return tp.parallelize(copy.deepcopy(dense), mesh, **options or {}), dense
+
+
+def adapted(model, **options):
+    """With LoRA. Both factors start nonzero, or A would have no gradient."""
+    peft = pytest.importorskip("peft")
+    options = dict(r=3, target_modules="all-linear", init_lora_weights=False) | options
+    return peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **options))
 
 
 def batch(family="llama", rows=2, seed=0, labels=True):
@@ -83,6 +91,13 @@ def assert_step_as_dense(ours, dense, inputs, call=None):
     mine.loss.backward()
     theirs.loss.backward()
     assert_close(gradients(ours), gradients(dense))
+
+
+def assert_unchanged_by_refusal(model, mesh, cause, **options):
+    before = [(module, type(module)) for module in model.modules()], [id(p) for p in model.parameters()]
+    with pytest.raises(ValueError, match=cause):
+        tp.parallelize(model, mesh, **options)
+    assert before == ([(module, type(module)) for module in model.modules()], [id(p) for p in model.parameters()])
 
 
 def adam(model, **options):

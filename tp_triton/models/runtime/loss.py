@@ -20,7 +20,7 @@ class LossHead(ColumnParallelLinear):
 
 
 class FusedLoss(nn.Module):
-    """Runs the model's own forward with stand-ins: the head keeps its input, and the loss function does all the work."""
+    """Runs the model's own forward with stand-ins: the head keeps its input, and the loss function does the work."""
 
     config: Any
     tp_model_class: Any  # the dense model's

@@ -53,7 +53,7 @@ class SequenceParallel(nn.Module):
             return "the hidden states are asked for"
         layers = list(find(self, self.tp_layers))
         for place, outer in enumerate(layers):
-            # PyTorch's wrappers for checkpointing and compiling hand on their arguments, and show their child's methods.
+            # PyTorch's wrappers for checkpointing and compiling pass arguments on, and show their child's methods.
             wraps = type(outer).__module__.startswith(("torch._dynamo.", "torch.distributed.algorithms."))
             if not hasattr(outer, "tp_watched") or not (wraps or "tp_last" in vars(outer)):
                 return f"layer {place} has been replaced or wrapped by a {type(outer).__name__}"
