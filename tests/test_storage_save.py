@@ -111,7 +111,8 @@ def overwriting(request, tmp_path):
     return folder, tp.parallelize(newer, None), lambda path: read(path).to(DEVICE)(**batch()).logits
 
 
-def test_a_save_killed_at_any_rename_loads_whole_or_not_at_all(overwriting, tmp_path):
+@pytest.mark.parametrize("size", ["5GB", "40kB"])
+def test_a_save_killed_at_any_rename_loads_whole_or_not_at_all(overwriting, size, tmp_path):
     (folder, newer, logits), killed, rename = overwriting, [], os.replace
     before = contents(folder)
 
@@ -120,7 +121,7 @@ def test_a_save_killed_at_any_rename_loads_whole_or_not_at_all(overwriting, tmp_
         killed.append(shutil.copytree(folder, tmp_path / str(len(killed))))
 
     with mock.patch("os.replace", watched):
-        tp.save_pretrained(newer, folder)
+        tp.save_pretrained(newer, folder, max_shard_size=size)
     assert_close(logits(killed.pop()), newer(**batch()).logits)
     assert len(killed) > 2
     for left in killed:
@@ -174,3 +175,13 @@ def test_what_is_not_a_whole_model_is_not_saved(mesh, tmp_path):
         with pytest.raises(error, match=cause):
             tp.save_pretrained(model, tmp_path)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("size", ["5GB", "20kB"])
+def test_a_tied_model_saves_after_its_weights_were_assigned(mesh, size, tmp_path):
+    (model, _), dense = pair(mesh, "llama"), build("llama")
+    model.load_state_dict(dense.state_dict(), assign=True)
+    tp.save_pretrained(model, tmp_path, max_shard_size=size)
+    loaded = type(dense).from_pretrained(tmp_path).to(DEVICE)
+    assert_equal(loaded.state_dict(), dense.state_dict())
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from tp_triton.comm.groups import link_for_state
@@ -20,6 +21,21 @@ def splits_of(module: nn.Module) -> dict[str, Split]:
 
 def split_of(module: nn.Module, name: str) -> Split:
     return splits_of(module).get(name) or Split(tuple(getattr(module, name).shape))
+
+
+def splits_by_id(module: nn.Module) -> dict[int, Split]:
+    """The splits of all the layers inside, by the `id` of their parameters."""
+    return {id(getattr(owner, name)): split for owner in module.modules() for name, split in splits_of(owner).items()}
+
+
+def dense_shape(tensor: Tensor, split: Split | None) -> tuple[int, ...]:
+    return (split and split.dense_shape) or tuple(tensor.shape)
+
+
+def widest_mesh(module: nn.Module) -> DeviceMesh | None:
+    """The mesh that the module's parameters lie on. Under FSDP2 it has the data-parallel axes too."""
+    meshes = (parameter.device_mesh for parameter in module.parameters() if isinstance(parameter, DTensor))
+    return max(meshes, key=lambda mesh: mesh.ndim, default=None)
 
 
 def shard_like(dense: Tensor, module: nn.Module, name: str) -> Tensor:
@@ -58,7 +74,7 @@ def full_state_dict(module: nn.Module) -> dict[str, Any]:
 def dense_entries(module: nn.Module, wanted: Container[str] | None = None) -> Iterator[tuple[list[str], Any]]:
     """Each dense value with all its names, gathered one at a time. A collective."""
     entries = state_entries(module)  # first: FSDP2 puts its sharded parameters back when asked for its state
-    splits = {id(getattr(owner, name)): s for owner in module.modules() for name, s in splits_of(owner).items()}
+    splits = splits_by_id(module)
     for names, value in entries:
         if wanted is None or any(name in wanted for name in names):
             yield names, to_dense(value, splits.get(id(value))) if isinstance(value, Tensor) else value

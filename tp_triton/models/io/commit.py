@@ -24,24 +24,25 @@ Those that are not in {previous} are still here. Move them there, and load that 
 def commit(staged: Path, folder: Path) -> None:
     """Moves the files that lie directly in `staged`. Both folders are on one file system."""
     folder.mkdir(exist_ok=True)
-    names = sorted((path.name for path in staged.iterdir() if path.is_file()), key=_is_weights)
+    names = sorted((path.name for path in staged.iterdir() if path.is_file()), key=_arrival)
     for name in names:
         _sync(staged / name)
     with _opened(folder) as handle:
         fcntl.flock(handle, fcntl.LOCK_EX)  # replicas of a model may all be saving here
-        shards = [*folder.glob(INDEX), *folder.glob("model-?????-of-?????.safetensors")] if WEIGHTS in names else []
+        patterns = (WEIGHTS, INDEX, "model-?????-of-?????.safetensors") if {WEIGHTS, INDEX} & set(names) else ()
+        weights = [path.name for pattern in patterns for path in folder.glob(pattern)]
         changed = [name for name in names if _is_weights(name) or not _same(staged / name, folder / name)]
-        if shards or len(changed) > 1:
-            _exchange(staged, folder, names, [path.name for path in shards])
+        if set(weights) - set(names) or len(changed) > 1:
+            _exchange(staged, folder, names, weights)
         elif changed:
             os.replace(staged / changed[0], folder / changed[0])
             _sync(folder)
 
 
-def _exchange(staged: Path, folder: Path, names: list[str], stale: list[str]) -> None:
+def _exchange(staged: Path, folder: Path, names: list[str], weights: list[str]) -> None:
     """The old weights are the first to leave and the new ones the last to come, for loaders that read no config."""
     (config,) = set(names).intersection(_CONFIGS)
-    old = [name for name in (*stale, *reversed(names)) if os.path.lexists(folder / name)]
+    old = [name for name in dict.fromkeys((*weights, *reversed(names))) if os.path.lexists(folder / name)]
     previous, note = Path(tempfile.mkdtemp(prefix=".previous-", dir=folder)), staged / "note"
     moves = [(folder / name, previous / name) for name in old if name != config]
     moves += [(staged / name, folder / name) for name in names if name != config]
@@ -74,6 +75,11 @@ def _exchange(staged: Path, folder: Path, names: list[str], stale: list[str]) ->
 
 def _is_weights(name: str) -> bool:
     return name.endswith(".safetensors")
+
+
+def _arrival(name: str) -> tuple[bool, bool]:
+    """An index comes after the files that it lists."""
+    return name == INDEX, _is_weights(name)
 
 
 def _same(new: Path, old: Path) -> bool:

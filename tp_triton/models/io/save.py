@@ -1,63 +1,101 @@
 """A sharded model out to an ordinary Hugging Face checkpoint."""
 
+import copy
 import os
 import shutil
 import tempfile
+from collections.abc import Callable, Container
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
+import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from tp_triton.models.families import is_pretrained
+from tp_triton.models.io import shards
 from tp_triton.models.io.commit import commit
+from tp_triton.models.io.together import failing_together
 from tp_triton.models.runtime.pretrained import SavedTogether
-from tp_triton.nn.state import dense_entries
+from tp_triton.nn.state import dense_shape, splits_by_id, state_entries, to_dense, widest_mesh
 
-_ONE_FILE = 2**62  # bytes: the weights stay one file, so that under an unchanged config one rename commits them
+_ONE_FILE = 2**62  # bytes
 
 
-def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
     """Writes what the dense model's `save_pretrained` would; for a peft model, its adapters. A collective.
 
-    The first rank of the mesh writes, and holds the dense weights in host memory meanwhile. If it fails, every rank
-    raises, and a checkpoint that was in `folder` is still whole. A kill may leave a folder that does not load, but
+    `max_shard_size` is the most that one file of weights holds, in bytes or as a string such as "500MB". The first
+    rank of the mesh writes, and holds one file's weights in host memory at a time. If it fails, every rank raises
+    OSError, and a checkpoint that was in `folder` is still whole. A kill may leave a folder that does not load, but
     never a mix of two checkpoints. Other files there are left alone.
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    _check(model, max_shard_size)
+    state = _DenseState(model)
+    mesh, target = widest_mesh(model), Path(folder)
+    writes = mesh is None or not any(mesh.get_coordinate() or ())
+    adapted = hasattr(model, "peft_config")
+    files = {} if adapted else shards.plan_files(model, state.outline, max_shard_size)
+
+    def on_first_rank(step: Callable[..., Any], *arguments: Any) -> Any:
+        with failing_together(mesh, f"save to {folder}", OSError):
+            try:
+                return step(*arguments) if writes else None
+            except Exception:
+                cleanup.close()  # before any rank hears of it
+                raise
+
+    with ExitStack() as cleanup:
+        staged = on_first_rank(_stage, target, cleanup)
+        if len(files) > 1:
+            on_first_rank(_save_as_dense, model, {}, staged)  # only the configs
+            index = shards.Index(model, state.outline, staged)
+            for file, names in files.items():
+                on_first_rank(index.add, file, state.gather(set(names), writes))
+            on_first_rank(index.write)
+        else:
+            wanted = _adapter_needs(model) if adapted else state.outline
+            on_first_rank(_save_as_dense, model, state.gather(wanted, writes), staged)
+        on_first_rank(_publish, staged, target, cleanup)
+
+
+def _check(model: nn.Module, max_shard_size: Any) -> None:
     if not isinstance(model, SavedTogether):
         raise TypeError(
             f"{type(model).__name__} is not a Hugging Face model that parallelize has sharded: "
             "for a model of your own, save full_state_dict(model)"
         )
+    if not isinstance(max_shard_size, str) and (type(max_shard_size) is not int or max_shard_size < 1):
+        raise ValueError(f"max_shard_size must be a number of bytes or a string such as '5GB', not {max_shard_size!r}")
     parameters = dict(model.named_parameters())
-    if len(parameters) != model.tp_parameters:
+    if len(parameters) < model.tp_parameters:  # it has more once a tie is undone
         raise ValueError(
             f"the model had {model.tp_parameters} parameters when it was sharded, and has {len(parameters)}: "
             "save a pipeline's stage with torch.distributed.checkpoint"
         )
     if empty := [name for name, parameter in parameters.items() if parameter.is_meta]:
         raise ValueError(f"{empty[0]} is on the meta device: there are no weights to save")
-    mesh = max(
-        (p.device_mesh for p in parameters.values() if isinstance(p, DTensor)), key=lambda m: m.ndim, default=None
-    )
-    writes = mesh is None or not any(mesh.get_coordinate() or ())
 
-    state: dict[str, Any] = {}
-    for names, value in dense_entries(model, _adapter_needs(model) if hasattr(model, "peft_config") else None):
-        if writes:
-            state |= dict.fromkeys(names, value.cpu() if isinstance(value, Tensor) else value)
-    failure: Exception | None = None
-    if writes:
-        try:
-            _write(model, state, Path(folder))
-        except Exception as error:  # whatever it is, the other ranks are waiting to hear
-            failure = error
-    outcome = [failure and f"{type(failure).__name__}: {failure}"]
-    for group in mesh.get_all_groups() if mesh else ():
-        dist.broadcast_object_list(outcome, group=group, group_src=0)
-    if outcome[0]:
-        raise OSError(f"cannot save to {folder}: {outcome[0]}") from failure
+
+class _DenseState:
+    """The dense model's state dict, of which only a part at a time has values."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.entries, self.splits = state_entries(model), splits_by_id(model)
+        self.outline: dict[str, Tensor] = {}  # all of it, on the meta device
+        for names, value in self.entries:
+            blank = torch.empty(dense_shape(value, self.splits.get(id(value))), dtype=value.dtype, device="meta")
+            self.outline |= dict.fromkeys(names, blank)
+
+    def gather(self, wanted: Container[str], keep: bool) -> dict[str, Tensor]:
+        """A collective. The ranks that `keep` the tensors get them in host memory."""
+        state: dict[str, Tensor] = {}
+        for names, value in self.entries:
+            if names := [name for name in names if name in wanted]:
+                whole = to_dense(value, self.splits.get(id(value)))
+                state |= dict.fromkeys(names, whole.cpu()) if keep else {}
+        return state
 
 
 def _adapter_needs(model: Any) -> set[str]:
@@ -71,14 +109,23 @@ def _adapter_needs(model: Any) -> set[str]:
     }
 
 
-def _write(model: Any, state: dict[str, Any], folder: Path) -> None:
+def _stage(folder: Path, cleanup: ExitStack) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
+    staged = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".saving-", dir=folder)))
+    for card in folder.glob("README.md"):  # peft adds to a model card, and would otherwise start a new one
+        shutil.copyfile(card, staged / card.name)
+    return staged
+
+
+def _save_as_dense(model: Any, state: dict[str, Tensor], staged: Path) -> None:
     dense = object.__new__(type(model))  # a shallow copy whose own save_pretrained runs, on any global rank
     vars(dense).update(vars(model), tp_group=None, should_save_on_this_rank=lambda main: True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
-        staged = Path(name)
-        for card in folder.glob("README.md"):  # peft adds to a model card, and would otherwise start a new one
-            shutil.copyfile(card, staged / card.name)
-        dense.save_pretrained(name, state_dict=state, max_shard_size=_ONE_FILE)
-        for path in (staged, *filter(Path.is_dir, staged.iterdir())):  # each further adapter has a folder
-            commit(path, folder / path.relative_to(staged))
+    if is_pretrained(model):
+        dense.config = copy.deepcopy(model.config)  # saving writes the dtype and the class into it
+    dense.save_pretrained(str(staged), state_dict=state, max_shard_size=_ONE_FILE)
+
+
+def _publish(staged: Path, folder: Path, cleanup: ExitStack) -> None:
+    for path in (staged, *filter(Path.is_dir, staged.iterdir())):  # each further adapter has a folder
+        commit(path, folder / path.relative_to(staged))
+    cleanup.close()  # before any rank returns
