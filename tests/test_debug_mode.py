@@ -44,6 +44,30 @@ def test_a_replicated_weight_that_has_drifted(mesh, name, sequence_parallel):
             ours(x)
 
 
+def test_inputs_that_no_op_is_given_whole(mesh):
+    rank, x, ids = mesh.get_local_rank(), randn(1, 4, 16), torch.arange(4, device=DEVICE)
+    embedding, block = tp.VocabParallelEmbedding(9, 16, mesh=mesh), block_pair(mesh, rope_theta=1e4)[0]
+    with debug:
+        for subject, call in [
+            ("the ids", lambda: embedding(ids + rank)),
+            ("the input in split_sequence", lambda: tp.split_sequence(x + rank, mesh)),
+            ("attention_mask", lambda: block(x, (ids >= rank)[None])),
+            ("position_ids", lambda: block.attn(x, position_ids=ids + rank)),
+        ]:
+            with pytest.raises(ValueError, match=f"disagree on the checksum of {subject}"):
+                call()
+
+
+def test_whole_logits_are_not_taken_for_a_shard(mesh):
+    logits, target = randn(5, 8), torch.arange(5, device=DEVICE)
+    with debug:
+        with pytest.raises(ValueError, match=r"all 2 ranks passed the same logits, of 8 classes.*gather_output=False"):
+            tp.vocab_parallel_cross_entropy(logits, target, mesh)
+        for whole in (logits, torch.zeros_like(logits)):
+            loss = tp.vocab_parallel_cross_entropy(whole.chunk(2, 1)[mesh.get_local_rank()], target, mesh)
+            torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(whole, target))
+
+
 @pytest.mark.ranks(4)
 def test_a_rank_that_never_arrives_is_named(mesh):
     group = dist.new_group()  # its own, since this one will be out of step

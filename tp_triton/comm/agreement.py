@@ -56,10 +56,11 @@ def exchange(group: dist.ProcessGroup, value: Any, what: str, watch: Callable[[]
     return list(values)
 
 
-def require_alike(group: dist.ProcessGroup, what: str, values: Any) -> None:
+def require_alike(group: dist.ProcessGroup, what: str, values: Any, remedy: str = "") -> None:
     holders: dict[Any, list[int]] = {}
     for peer, value in enumerate(values):
         holders.setdefault(value, []).append(dist.get_global_rank(group, peer))
     if len(holders) > 1:
         sides = "; ".join(f"rank {', '.join(map(str, ranks))}: {value}" for value, ranks in holders.items())
-        raise ValueError(f"the ranks disagree on {what} ({sides}), and it must be the same on all of them")
+        message = f"the ranks disagree on {what} ({sides}), and it must be the same on all of them"
+        raise ValueError(f"{message}. {remedy}" if remedy else message)

@@ -33,6 +33,7 @@ class Link:
         self.health: Health | None = None
         self.capped: dist.ProcessGroup | None = None  # for transfers beside compute, where the group is NCCL's
         self._device = torch.device("cpu")
+        self.compared_calls: dict[str, int] = {}  # of compiled models, which cannot count their own
         self._compared_slices = False
 
     @property
@@ -118,23 +119,31 @@ class Link:
         about one are also compared outside debug mode: always on CPUs, and on GPUs once, since it holds the hosts in
         step.
         """
-        if self.group is None or self.health is None:
+        if self.health is None:
             return
         if agreement.debugging():
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError(
-                    "TP_TRITON_DEBUG reads tensors on the host, so it cannot be captured in a CUDA graph"
-                )
-            facts = facts | {f"the checksum of {name}": _checksum(tensor) for name, tensor in replicated.items()}
+            facts = facts | {f"the checksum of {name}": checksum(tensor) for name, tensor in replicated.items()}
         elif sliced is None or (sliced.is_cuda and self._compared_slices):
             return
         else:
             self._compared_slices = True
+        self.require_alike(what, facts)
+
+    def require_alike(self, what: str, facts: dict[str, Any], remedy: str = "") -> None:
+        """Raises on every rank if they differ in `facts`. The hosts wait for each other."""
+        assert self.group is not None
+        everyone = self.exchange(what, {name: str(fact) for name, fact in facts.items()})
+        for name in dict.fromkeys(name for theirs in everyone for name in theirs):
+            agreement.require_alike(self.group, f"{name} in {what}", [theirs.get(name) for theirs in everyone], remedy)
+
+    def exchange(self, what: str, value: Any) -> list[Any]:
+        """`agreement.exchange`, as one of the group's steps. For a link to real peers."""
+        assert self.group is not None and self.health is not None
+        if agreement.debugging():
+            _refuse_capture()
         unrepeatable()
         self.health.step()
-        everyone = agreement.exchange(self.group, {name: str(fact) for name, fact in facts.items()}, what, self._watch)
-        for name in dict.fromkeys(name for theirs in everyone for name in theirs):
-            agreement.require_alike(self.group, f"{name} in {what}", [theirs.get(name) for theirs in everyone])
+        return agreement.exchange(self.group, value, what, self._watch)
 
 
 class SilentLink(Link):
@@ -148,7 +157,19 @@ class SilentLink(Link):
         return None
 
 
-def _checksum(tensor: Tensor | None) -> int | None:
+def capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _refuse_capture() -> None:
+    if capturing():
+        raise RuntimeError("TP_TRITON_DEBUG reads tensors on the host, so it cannot be captured in a CUDA graph")
+
+
+def checksum(tensor: Tensor | None) -> int | None:
     if tensor is None or not tensor.numel():
         return None
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    _refuse_capture()
+    flat = tensor.new_empty(tensor.numel(), device="cpu")  # a copy: one element can be contiguous at any stride
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)

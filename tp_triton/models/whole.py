@@ -1,17 +1,39 @@
 """What `parallelize` adds to a model as a whole, and to the Hugging Face and peft models inside it."""
 
+from torch import nn
+
+from tp_triton.comm.groups import link_named
 from tp_triton.models import adapters, families
 from tp_triton.models.runtime import pretrained
+from tp_triton.models.runtime.inputs import ComparesInputs
 from tp_triton.models.surgery import Surgery
+from tp_triton.models.trainers.model import Trainable
+from tp_triton.nn.base import ShardedLayer
+from tp_triton.nn.linear import RowParallelLinear
 from tp_triton.nn.peft_guard import from_peft
 
 
 def apply(surgery: Surgery) -> None:
+    link_named(surgery.group).compared_calls.clear()
+    root = adapters.unwrapped(surgery.model)
     for name, module in surgery.model.named_modules():
+        known, wrapper = families.is_pretrained(module), adapters.unwrapped(module) is not module
         if from_peft(module) and hasattr(type(module), "update_layer"):
             surgery.mix_in(name, adapters.ShardedLora)
-        elif families.is_pretrained(module) or adapters.unwrapped(module) is not module:
-            mixin = pretrained.ShardedPretrained if families.is_pretrained(module) else pretrained.SavedTogether
+        elif known or wrapper:
+            mixin = pretrained.ShardedPretrained if known else pretrained.SavedTogether
             surgery.mixins.append(
                 (name, mixin, dict(tp_group=surgery.group, tp_parameters=len([*module.parameters()])))
             )
+        if known or wrapper or not name:
+            surgery.mixins.append((name, Trainable, dict(tp_mesh=surgery.mesh, tp_ranks=surgery.ranks)))
+        if surgery.group and (known or (module is root and not _may_take_a_shard(surgery))):
+            compares = dict(tp_compares_in=surgery.group, tp_all_replicated=known, tp_compared_calls={})
+            surgery.mixins.append((name, ComparesInputs, compares))
+
+
+def _may_take_a_shard(surgery: Surgery) -> bool:
+    """A model whose first sharded layer is a row layer may be given each rank's own features."""
+    layers: list[nn.Module | None] = [surgery.layers.get(name) for name, _ in surgery.model.named_modules()]
+    first = next((layer for layer in layers if isinstance(layer, ShardedLayer)), None)
+    return type(first) is RowParallelLinear

@@ -13,6 +13,7 @@ from tp_triton.nn.linear import project
 from tp_triton.ops import pairs
 from tp_triton.ops.attention import attend
 from tp_triton.ops.checks import check_device, check_tensor, compute_dtype
+from tp_triton.ops.inputs import compare_in_debug_mode
 from tp_triton.ops.rotary import rotate
 
 
@@ -83,6 +84,7 @@ class ParallelAttention(ParallelModule):
         check_tensor("the input", x)
         if x.dim() != 3:
             raise ValueError(f"attention takes [batch, sequence, hidden], not shape {list(x.shape)}")
+        compare_in_debug_mode(self.group, "attention", {"attention_mask": mask, "position_ids": positions})
         if mask is not None:
             mask = self._local_mask(x, mask)
         if positions is not None:

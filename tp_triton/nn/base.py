@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.comm.groups import link_named, locate
+from tp_triton.nn.fsdp_guard import GuardsItsMesh
 from tp_triton.nn.peft_guard import guard_against_late_adapters
 from tp_triton.nn.state import shard_dense_entries
 from tp_triton.ops.parallel import Parallel
@@ -76,7 +77,7 @@ class ParallelModule(nn.Module):
         return ", ".join(f"{name}={value}" for name in ("ranks", *SETTINGS) if (value := getattr(self, name)))
 
 
-class ShardedLayer(ParallelModule):
+class ShardedLayer(ParallelModule, GuardsItsMesh):
     """A module that holds slices of the parameters of one dense PyTorch layer."""
 
     def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:

@@ -6,6 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton.comm.groups import locate
 from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_sequence, check_tensor
+from tp_triton.ops.inputs import compare_in_debug_mode
 
 
 def split_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
@@ -13,6 +14,7 @@ def split_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
     group, ranks, _ = locate(mesh)
     _check(x)
     check_sequence(x.shape[-2], ranks)
+    compare_in_debug_mode(group, "split_sequence", {"the input": x})
     return pairs.split(x, group, -2)
 
 

@@ -11,6 +11,7 @@ from tp_triton.nn.base import Device, ShardedLayer, check_sizes
 from tp_triton.nn.dense import check_dense
 from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_device, check_ids, check_sequence, check_tensor
+from tp_triton.ops.inputs import compare_in_debug_mode
 from tp_triton.sharding import Split, span
 
 
@@ -62,6 +63,7 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         weight = self._local("weight")
         check_integers("the ids", input, weight)
+        compare_in_debug_mode(self.group, "the embedding", {"the ids": input})
         scattered = self.sequence_parallel and self.ranks > 1
         if scattered:
             check_sequence(input.shape[-1] if input.dim() else 1, self.ranks)

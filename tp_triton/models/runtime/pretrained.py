@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tp_triton.comm.groups import link_named
+from tp_triton.nn.linear import ColumnParallelLinear
 from tp_triton.ops.dropout import default_generator
 
 
@@ -21,6 +22,11 @@ class SavedTogether(nn.Module):
         self.tp_refuse("save_pretrained", "call tp_triton.save_pretrained(model, folder) on every rank")
         return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
 
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Refused before it makes a repository that it could not fill."""
+        self.tp_refuse("push_to_hub", "call tp_triton.save_pretrained(model, folder), and upload that folder")
+        return super().push_to_hub(*args, **kwargs)  # type: ignore[misc]
+
     def tp_refuse(self, what: str, remedy: str) -> None:
         if self.tp_group is not None:
             raise NotImplementedError(f"{what} does not work on a sharded model: {remedy}")
@@ -29,6 +35,8 @@ class SavedTogether(nn.Module):
 class ShardedPretrained(SavedTogether):
     """Keeps transformers' methods in step across the ranks."""
 
+    config: Any
+
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         dense: Any = super()
         if not self.tp_group:
@@ -36,11 +44,25 @@ class ShardedPretrained(SavedTogether):
         configs = [*args[1:2], kwargs.get("generation_config"), self.generation_config]
         if kwargs.get("max_time") or any(getattr(config, "max_time", None) for config in configs):
             self.tp_refuse("max_time", "the ranks would stop at different steps. Use max_new_tokens.")
+        head = dense.get_output_embeddings()
+        head = getattr(head, "base_layer", head)
+        if isinstance(head, ColumnParallelLinear) and not head.gather_output:
+            raise ValueError(
+                "generate() needs the whole logits, but the output layer returns only this rank's classes: "
+                'give it the style "head" in the plan, not "column"'
+            )
         with _first_ranks_generator(self.tp_group, next(self.parameters()).device):
             return dense.generate(*args, **kwargs)
 
-    def _get_static_cache_init_shape(self) -> None:
-        """The cache then takes its shape from the first keys, not from the config's head count."""
+    def _get_static_cache_init_shape(self) -> Any:
+        """A cache that is made ahead of a compiled prefill has this rank's heads. With None, the first keys make it."""
+        dense: Any = super()
+        shape = dense._get_static_cache_init_shape()
+        heads = [_cached_heads(module) for module in self.modules() if hasattr(module, "tp_share")]
+        if shape is None or not self.tp_group:
+            return shape
+        layers = self.config.get_text_config(decoder=True).num_hidden_layers
+        return (heads, shape[1]) if len(heads) == layers else None
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         self.tp_refuse("continuous batching", "call generate() with a dynamic or a static cache")
@@ -49,6 +71,14 @@ class ShardedPretrained(SavedTogether):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         self.tp_refuse("resize_token_embeddings", "call it before parallelize")
         return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
+
+
+def _cached_heads(attention: Any) -> int:
+    """How many heads its keys have on this rank. A rank with none computes one of zeros."""
+    serves = next((layer.serves for layer in attention.modules() if getattr(layer, "serves", None)), None)
+    if serves is None:
+        return max(attention.tp_share.held, 1)
+    return max(len(serves.match(torch.empty(serves.kv_stop - serves.kv_start, device="meta"), 0)), 1)
 
 
 @contextmanager
