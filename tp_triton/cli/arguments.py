@@ -7,7 +7,9 @@ from math import gcd
 import torch
 
 from tp_triton.kernels.activation import ACTIVATIONS
-from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.models.options import Options
+from tp_triton.models.sizes import Sizes, check_options, model_sizes
+from tp_triton.tuning.shard import Shard
 
 MAX_RANKS, MAX_WIDTH, MAX_TOKENS = 1024, 2**20, 2**24
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -24,10 +26,36 @@ def count(limit: int) -> Callable[[str], int]:
     return parse
 
 
-def add_dtype(parser: ArgumentParser, default: str | None = "bfloat16", about: str = "default: bfloat16") -> None:
+def add_dtype(
+    parser: ArgumentParser, default: str | None = "bfloat16", about: str = "default: bfloat16", flag: str = "--dtype"
+) -> None:
     parser.add_argument(
-        "--dtype", type=lambda text: _SHORT_DTYPES.get(text, text), choices=DTYPES, default=default, help=about
+        flag, type=lambda text: _SHORT_DTYPES.get(text, text), choices=DTYPES, default=default, help=about
     )
+
+
+def add_options(parser: ArgumentParser) -> None:
+    """The keywords of `parallelize`."""
+    parser.add_argument("--chunks", type=count(MAX_TOKENS), metavar="N", help="default: the cost model's choice")
+    parser.add_argument("--sequence-parallel", action="store_true", help="a rank holds a slice of the tokens")
+    add_dtype(parser, None, "of the sums between ranks (default: --dtype)", "--reduce-dtype")
+    parser.add_argument("--fused-loss", action="store_true", help="with --model: the head and the loss are one op")
+
+
+def options_of(arguments: Namespace) -> Options:
+    """Raises if the family of `--model` cannot honour them."""
+    reduce_dtype = DTYPES.get(arguments.reduce_dtype)
+    if arguments.model is not None:
+        check_options(model_sizes(arguments.model), arguments.sequence_parallel, arguments.fused_loss)
+    elif arguments.fused_loss:
+        raise ValueError("--fused-loss needs --model")
+    return Options(arguments.chunks, arguments.sequence_parallel, reduce_dtype, arguments.fused_loss)
+
+
+def shard_of(arguments: Namespace, ranks: int) -> Shard:
+    sizes, options = sizes_of(arguments), options_of(arguments)
+    scattered = options.sequence_parallel and ranks > 1
+    return Shard(sizes, ranks, DTYPES[arguments.dtype], scattered, options.reduce_dtype, options.chunks)
 
 
 def add_sizes(parser: ArgumentParser) -> None:
@@ -40,6 +68,7 @@ def add_sizes(parser: ArgumentParser) -> None:
     parser.add_argument("--gated", action="store_true", help="as in Llama: a gated MLP, RMSNorm and no biases")
     parser.add_argument("--activation", choices=ACTIVATIONS, help="default: gelu, or silu if gated")
     add_dtype(parser)
+    add_options(parser)
 
 
 def sizes_of(arguments: Namespace) -> Sizes:

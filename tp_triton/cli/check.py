@@ -12,12 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from tp_triton.cli import outcome, ranks, text
-from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, count
+from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, add_options, count, options_of
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.config import cdiv
 from tp_triton.models.io.files import locate_checkpoint, read_index
-from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.models.options import DEFAULTS, Options
+from tp_triton.models.sizes import Sizes
 from tp_triton.nn import reference
 from tp_triton.schedule import chunks as schedule
 from tp_triton.tuning import link
@@ -34,25 +35,32 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tp", type=count(MAX_RANKS), metavar="N", help=about)
     parser.add_argument("--model", metavar="NAME", help="a Hugging Face name or folder, in place of the seeded layers")
     add_dtype(parser, None, "default: bfloat16, or float32 for a model")
+    add_options(parser)
 
 
 def run(arguments: Namespace) -> dict[str, Any] | None:
     count = arguments.tp or ranks.launched_ranks() or max(2, torch.cuda.device_count())
+    options = options_of(arguments)
     if arguments.model is not None:  # fetched once, and a bad one refused, before any rank starts
-        model_sizes(arguments.model)
         read_index(locate_checkpoint(arguments.model))
+        if options.fused_loss:
+            from tp_triton.cli.check_model import on_meta
+
+            on_meta(arguments.model, None, torch.float32, options)
+    elif given := [f"--{name.replace('_', '-')}" for name, value in options._asdict().items() if value]:
+        raise ValueError(f"{given[0]} needs --model: the seeded layers have their own settings")
     dtype = arguments.dtype or ("bfloat16" if arguments.model is None else "float32")
-    return ranks.run(partial(on_ranks, arguments.model, dtype), count)
+    return ranks.run(partial(on_ranks, arguments.model, dtype, options=options), count)
 
 
-def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh) -> dict[str, Any]:
+def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh, options: Options = DEFAULTS) -> dict[str, Any]:
     device, count = torch.device(mesh.device_type), mesh.size()
     if model is None:
         checks = _layers(mesh, DTYPES[dtype])
     else:
         from tp_triton.cli.check_model import check_model  # it imports transformers, which is optional
 
-        checks = {model: check_model(model, mesh, DTYPES[dtype])}
+        checks = {model: check_model(model, mesh, DTYPES[dtype], options)}
     report = {
         "passed": all(check["passed"] for check in checks.values()),
         "backend": backend_for(torch.empty(0, device=device)).name,

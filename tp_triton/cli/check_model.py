@@ -1,11 +1,12 @@
-"""`check --model`: a Hugging Face model's first MLP, forward and backward, and then the whole model.
+"""`check --model`: a Hugging Face model's first MLP, and then the whole model, both forward and backward.
 
-Each rank also holds the dense model and a float64 copy of it, so this is for models that fit one device three times.
+Each rank also holds the dense model and a float64 copy of it, with their gradients.
 """
 
 import copy
 from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,16 +16,20 @@ from torch.distributed.device_mesh import DeviceMesh
 import tp_triton as tp
 from tp_triton.cli import outcome
 from tp_triton.models.families import family_of, import_transformers
+from tp_triton.models.options import DEFAULTS, Options
 from tp_triton.models.plan import MLP
 from tp_triton.models.sizes import Sizes, model_sizes, read_config
 from tp_triton.models.surgery import is_conv1d
 from tp_triton.nn import reference
+from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
 
 _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
 
 
-def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> dict[str, Any]:
-    ours, dense = _load(name, mesh, dtype)
+def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Options = DEFAULTS) -> dict[str, Any]:
+    # Ours goes the way of a model too large for one device, and the dense one by transformers' own.
+    ours = tp.load_pretrained(on_meta(name, mesh, dtype, options), name).eval()
+    dense = _class_of(ours.config).from_pretrained(name, dtype=dtype).to(mesh.device_type)
     exact, sizes = copy.deepcopy(dense).double(), model_sizes(name)
     tokenizer, inputs = _inputs(name, dense)
     pattern, style = family_of(dense.config).mlp
@@ -47,22 +52,43 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> dict[str, An
         if tokens:
             noise = (plain - truth).abs().max().item()
             verdicts["greedy text"] = _judge_tokens(exact, tokens["text"], tokens["dense_text"], noise)
+    with tp.explain() as step:
+        found = _step(ours, inputs)
+    verdicts |= reference.judge_all(found, _step(dense, inputs), _step(exact, precise), dtype)
     verdicts = _first_mlp(owner, style, sizes, seen[-1], mesh) | verdicts
     decoded = {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
-    return outcome.gather(mesh, verdicts, ours, dense, forward=trace.collectives) | decoded
+    phases = {"forward": trace.collectives, "training step": step.collectives}
+    return outcome.gather(mesh, verdicts, ours, dense, **phases) | decoded
 
 
-def _load(name: str, mesh: DeviceMesh, dtype: torch.dtype) -> tuple[Any, Any]:
-    """Ours goes the way of a model too large for one device, and the dense one by transformers' own."""
+def _class_of(config: Any) -> Any:
+    transformers = import_transformers()
+    return getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
+
+
+def on_meta(name: str, mesh: DeviceMesh | None, dtype: torch.dtype, options: Options) -> Any:
     transformers, config = import_transformers(), read_config(name)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    kind = getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
     with torch.device("meta"):
-        ours = kind._from_config(config, dtype=dtype)
-    tp.load_pretrained(tp.parallelize(ours, mesh), name)
-    dense = kind.from_pretrained(name, dtype=dtype).to(mesh.device_type)
-    return ours.eval(), dense
+        model = _class_of(config)._from_config(config, dtype=dtype)
+    return tp.parallelize(model, mesh, **options._asdict())
+
+
+def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Every gradient: of a language model's loss, or of a seeded weighting of another model's outputs."""
+    model.zero_grad()
+    model.training = True  # for the fused loss. Its modules stay in evaluation mode, so there is no dropout.
+    if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")):
+        loss = model(**inputs, labels=inputs["input_ids"].flip(-1)).loss
+        found = {"loss": loss.detach()}
+    else:
+        outputs = [y for y in model(**inputs).values() if isinstance(y, Tensor)]
+        generator, found = torch.Generator().manual_seed(0), {}
+        loss = sum((y * torch.randn(y.shape, generator=generator).sign().to(y)).sum() for y in outputs)
+    loss.backward()
+    model.training = False
+    return found | reference.gradients(model)
 
 
 def _inputs(name: str, model: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -84,20 +110,21 @@ def _inputs(name: str, model: Any) -> tuple[Any, dict[str, Tensor]]:
 def _as_linear(layer: Any) -> nn.Linear:
     weight = layer.weight.T if is_conv1d(layer) else layer.weight
     linear = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-    linear.weight, linear.bias = nn.Parameter(weight.detach()), layer.bias
+    linear.weight, linear.bias = nn.Parameter(weight.detach()), copy.deepcopy(layer.bias)
     return linear
 
 
 def _round_as_split(dense: nn.Module, ours: nn.Module) -> None:
     """The accuracy rule compares with PyTorch at the same split, where each rank's partial sum is rounded."""
 
-    def forward(linear: nn.Linear, ranks: int, x: Tensor) -> Tensor:
-        return reference.by_rows(x, linear, ranks)
+    def forward(theirs: Any, by_rows: bool, ranks: int, x: Tensor) -> Tensor:
+        linear: Any = SimpleNamespace(weight=theirs.weight.T if is_conv1d(theirs) else theirs.weight, bias=theirs.bias)
+        return reference.by_rows(x, linear, ranks) if by_rows else reference.by_columns(x, [linear], ranks)[0]
 
     for name, layer in ours.named_modules():
-        if isinstance(layer, tp.RowParallelLinear):
+        if isinstance(layer, RowParallelLinear | ColumnParallelLinear):
             theirs = dense.get_submodule(name)
-            theirs.forward = partial(forward, _as_linear(theirs), layer.ranks)
+            theirs.forward = partial(forward, theirs, isinstance(layer, RowParallelLinear), layer.ranks)
 
 
 def _judge_tokens(exact: Any, ours: Tensor, dense: Tensor, noise: float) -> reference.Verdict:

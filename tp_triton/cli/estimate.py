@@ -5,13 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from tp_triton.cli import text
-from tp_triton.cli.arguments import DTYPES, MAX_RANKS, MAX_TOKENS, add_sizes, count, sizes_of
+from tp_triton.cli.arguments import MAX_RANKS, MAX_TOKENS, add_sizes, count, shard_of
 from tp_triton.kernels.config import cdiv
-from tp_triton.nn.heads import Heads
-from tp_triton.schedule import chunks as schedule
-from tp_triton.schedule import cost, profiles
+from tp_triton.schedule import profiles
 from tp_triton.schedule.profiles import LINKS, Profile
-from tp_triton.tuning.shard import Shard
+from tp_triton.tuning.estimates import backward, bytes_per_layer, forward, logits_bytes, memory
 
 _RATES = (0.001, 100_000)  # gigabytes a second
 _COLUMNS = 72
@@ -37,59 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def bytes_per_layer(shard: Shard, tokens: int) -> int:
-    """What a rank sends on a ring for a block's four all-reduces: two forward and two backward."""
-    message = shard.work("block").message_bytes("all_reduce", tokens)
-    return round(profiles.ring_bytes("all_reduce", 4 * message, shard.ranks))
-
-
-def memory(shard: Shard, tokens: int) -> dict[str, int]:
-    """Bytes on the fullest rank: a block's weights, and what it keeps for backward."""
-    sizes, (q, kv, stripe) = shard.sizes, shard.widths()
-    held_kv = (
-        kv if Heads.of(sizes.heads, sizes.kv_heads, shard.ranks, 0).kv_sharded else sizes.kv_heads * sizes.head_dim
-    )
-    stripes = stripe * (1 + sizes.gated)
-    matrices = sizes.hidden * (2 * q + 2 * held_kv + stripes + stripe)
-    biases = (q + 2 * held_kv + stripes + 2 * sizes.hidden) * sizes.bias
-    weights = (matrices + biases + (4 if sizes.norm == "layer" else 2) * sizes.hidden) * shard.dtype.itemsize
-    # The input and output of both norms; queries, keys, values and attention's output; the pre-activations.
-    saved = tokens * (4 * sizes.hidden + 2 * q + 2 * kv + stripes) * shard.dtype.itemsize
-    embedding = cdiv(sizes.vocab, shard.ranks) * sizes.hidden * shard.dtype.itemsize
-    return {"layer_weights": weights, "layer_saved": saved, "model_weights": sizes.layers * weights + embedding}
-
-
-def forward(shard: Shard, tokens: int, profile: Profile) -> dict[str, Any]:
-    """All of a block but the attention core, whose time depends on the sequence's length."""
-    qkv, work = shard.work("column"), shard.work("block")
-    before_us = cost.elementwise_us(work.norm(2), tokens, profile) + cost.total_us(qkv, (tokens,), profile)
-    chosen = schedule.plan(work, tokens, None, profile)
-    serial = cost.timeline(work, (tokens,), profile)
-    busy = {lane: sum(s.end_us - s.start_us for s in serial if s.lane == lane) for lane in ("compute", "link")}
-    return {
-        "compute_ms": (before_us + busy["compute"]) / 1e3,
-        "link_ms": busy["link"] / 1e3,
-        "serial_ms": (before_us + cost.total_us(work, (tokens,), profile)) / 1e3,
-        "overlapped_ms": (before_us + cost.total_us(work, chosen.sizes, profile)) / 1e3,
-        "chunks": list(chosen.sizes),
-        "reason": chosen.reason,
-        "timeline": [span._asdict() for span in cost.timeline(work, chosen.sizes, profile)],
-    }
-
-
-def backward(shard: Shard, tokens: int, profile: Profile) -> dict[str, float]:
-    """Of the same parts, with every weight trained."""
-    works = shard.work("block"), shard.work("column")
-    # The first norm's backward kernel, and the add of the residual's gradient after it.
-    after_us = sum(cost.elementwise_us(works[0].norm(3), tokens, profile) for _ in range(2))
-    return {
-        "serial_ms": (after_us + sum(cost.total_us(work, (tokens,), profile, beside=0) for work in works)) / 1e3,
-        "overlapped_ms": (after_us + sum(cost.best_backward(work, (tokens,), profile)[0] for work in works)) / 1e3,
-    }
-
-
 def run(arguments: Namespace) -> dict[str, Any]:
-    shard, tokens = Shard(sizes_of(arguments), arguments.tp, DTYPES[arguments.dtype]), arguments.tokens
+    shard, tokens = shard_of(arguments, arguments.tp), arguments.tokens
     preset = arguments.link or "nvlink"
     gbps = arguments.link_gbps or LINKS[preset][0]
 
@@ -100,7 +47,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
 
     scaling = []
     for ranks in sorted({shard.ranks, *(2**power for power in range(max(8, shard.ranks).bit_length()))}):
-        other = shard._replace(ranks=ranks)
+        other = shard._replace(ranks=ranks, sequence_parallel=arguments.sequence_parallel and ranks > 1)
         time = forward(other, tokens, profile(ranks))["overlapped_ms"]
         scaling.append({"tp": ranks, "forward_ms": time, "memory_bytes": memory(other, tokens)})
     modelled, sent, warnings = forward(shard, tokens, profile(shard.ranks)), bytes_per_layer(shard, tokens), []
@@ -112,6 +59,9 @@ def run(arguments: Namespace) -> dict[str, Any]:
         )
     if idle := shard.ranks - cdiv(shard.sizes.heads, cdiv(shard.sizes.heads, shard.ranks)):
         warnings.append(f"{shard.sizes.heads} heads leave {idle} of the {shard.ranks} ranks idle in attention.")
+    if shard.sizes.dropout and "block" in shard.layers():
+        warnings.append("in training mode, dropout makes o_proj and the MLP two pipelines, which hide less than shown.")
+    logits = {"logits": logits_bytes(shard, tokens, arguments.fused_loss)} if shard.sizes.vocab else {}
     return {
         "sizes": shard.sizes._asdict(),
         "tokens": tokens,
@@ -121,7 +71,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
         "link_gbps": gbps,
         "bytes_per_layer": sent,
         "wire_ms": sent / gbps / 1e6,
-        "memory_bytes": memory(shard, tokens),
+        "memory_bytes": memory(shard, tokens) | logits,
         "modelled": modelled,
         "modelled_backward": backward(shard, tokens, profile(shard.ranks)),
         "scaling": scaling,
@@ -150,6 +100,8 @@ def render(report: dict[str, Any]) -> str:
     ]
     if sizes["layers"] > 1:
         facts.insert(1, ("", f"{text.size(held['model_weights'])} for {sizes['layers']} layers and one embedding"))
+    if "logits" in held:
+        facts.insert(-2, ("logits in training", f"{text.size(held['logits'])} at a time on a rank"))
     back = report["modelled_backward"]
     times = [
         ("compute alone", f"{time['compute_ms']:.3g} ms"),
@@ -169,7 +121,8 @@ def render(report: dict[str, Any]) -> str:
         f"tokens in {report['dtype']}, on {report['tp']} ranks\n{text.table(facts, '<<')}",
         f"Modelled, not measured: a layer without the attention core, forward first (H100s; {report['link']})\n"
         + text.table(times, "<<"),
-        f"Modelled schedule from o_proj on, in chunks of {time['chunks']} tokens\n{_timeline(time['timeline'])}",
+        f"Modelled schedule from o_proj on, with the {time['ops'][-1]} in chunks of {time['chunks']} tokens\n"
+        + _timeline(time["timeline"]),
         f"Modelled on this link at other rank counts\n{text.table(scaling, '>>>>>')}",
     ]
     return "\n\n".join(parts + [f"Warning: {warning}" for warning in report["warnings"]])

@@ -12,6 +12,8 @@ from tp_triton.nn.reference import Verdict
 from tp_triton.sharding import local
 from tp_triton.trace import Collective
 
+_LISTED = 20  # gradients, which is more than one block has
+
 
 def gather(
     mesh: DeviceMesh, verdicts: dict[str, Verdict], ours: nn.Module, dense: nn.Module, **phases: list[Collective]
@@ -31,6 +33,16 @@ def gather(
     }
 
 
+def _shown(errors: dict[str, Any]) -> dict[str, Any]:
+    """Of a model's many gradients, those that fail, or else the one that comes nearest its limit."""
+    passing = [what for what, error in errors.items() if what.endswith(".grad") and error["passed"]]
+    if len(passing) <= _LISTED:
+        return errors
+    nearest = max(passing, key=lambda what: errors[what]["ours"] / errors[what]["limit"])
+    rest = {what: error for what, error in errors.items() if what not in passing}
+    return rest | {f"{nearest}, the worst of {len(passing)} that pass": errors[nearest]}
+
+
 def render(name: str, check: dict[str, Any]) -> str:
     errors = [
         (
@@ -38,7 +50,7 @@ def render(name: str, check: dict[str, Any]) -> str:
             *(f"{error[side]:.1e}" for side in ("ours", "pytorch", "limit")),
             "ok" if error["passed"] else "MISMATCH",
         )
-        for what, error in check["errors"].items()
+        for what, error in _shown(check["errors"]).items()
     ]
     dense, held = check["weights"]["dense"], check["weights"]["ranks"]
     facts = [("weights", ", ".join(f"{count:,} ({count / dense:.0%})" for count in held) + f" of {dense:,}")]

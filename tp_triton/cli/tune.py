@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.cli import ranks, text
-from tp_triton.cli.arguments import DTYPES, MAX_RANKS, MAX_TOKENS, add_sizes, count, sizes_of
+from tp_triton.cli.arguments import MAX_RANKS, MAX_TOKENS, add_sizes, count, shard_of
 from tp_triton.comm import machine
 from tp_triton.comm.agreement import exchange
+from tp_triton.kernels.config import SMALL_BATCH
 from tp_triton.kernels.device import card_of
 from tp_triton.schedule import tables
 from tp_triton.schedule.profiles import Profile
@@ -32,13 +33,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--tokens", type=count(MAX_TOKENS), nargs="+", default=[16, 64, 2048, 8192], metavar="M",
         help="tokens a call, over all sequences and ranks (default: 16 64 2048 8192)",
     )  # fmt: skip
-    parser.add_argument("--sequence-parallel", action="store_true", help="tune for sequence-parallel layers")
 
 
 def run(arguments: Namespace) -> dict[str, Any] | None:
     tp, tokens = arguments.tp or ranks.launched_ranks() or 1, sorted(set(arguments.tokens))
-    shard = Shard(sizes_of(arguments), tp, DTYPES[arguments.dtype], arguments.sequence_parallel and tp > 1)
-    if shard.sequence_parallel and (uneven := [count for count in tokens if count % tp]):
+    shard = shard_of(arguments, tp)
+    if arguments.model is not None:
+        tokens = sorted({count if count <= SMALL_BATCH else shard.padded(count) for count in tokens})
+    elif uneven := [count for count in tokens if count != shard.padded(count)]:
         raise ValueError(f"under sequence parallelism, {uneven[0]} tokens do not split evenly over {tp} ranks")
     if not torch.cuda.device_count():
         raise ValueError(

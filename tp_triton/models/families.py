@@ -18,6 +18,7 @@ class Family(NamedTuple):
     norm: str = "layer"  # "rms"; or "gemma", an RMSNorm whose weight is stored less one
     softcap: str | None = None  # the config's names for what is done to the logits
     divisor: str | None = None
+    dropout: str | None = None  # the config's name for the rate before the layer's adds
 
     @property
     def mlp(self) -> tuple[str, MLP]:
@@ -51,7 +52,9 @@ FAMILIES = {
             counts={"num_heads": "heads", "split_size": "width"},
         ),
         "h.*.mlp": MLP("c_fc", "act", "c_proj", then=("dropout",)),
-    }, "h", Layer("ln_1", "attn", "ln_2", attention_dropout="attn.resid_dropout", mlp_dropout="mlp.dropout")),
+    }, "h", Layer(
+        "ln_1", "attn", "ln_2", attention_dropout="attn.resid_dropout", mlp_dropout="mlp.dropout"
+    ), dropout="resid_pdrop"),
     "gpt_neox": Family({
         "embed_in": "embedding",
         "layers.*.attention": Attention(
@@ -61,7 +64,7 @@ FAMILIES = {
     }, "layers", replace(
         _PRE_NORM, attention="attention", parallel="use_parallel_residual",
         attention_dropout="post_attention_dropout", mlp_dropout="post_mlp_dropout",
-    )),
+    ), dropout="hidden_dropout"),
     "bert": Family({
         "embeddings.word_embeddings": "embedding",
         "encoder.layer.*.attention.self": Attention(
@@ -75,7 +78,7 @@ FAMILIES = {
         "layers.*.mlp": MLP("fc1", "activation_fn", "fc2"),
     }, "layers", Layer(
         "layernorm_before", "attention", "layernorm_after", attention_dropout="dropout", mlp_dropout="dropout"
-    )),
+    ), dropout="hidden_dropout_prob"),
     "llama": Family(_LLAMA, "layers", _PRE_NORM, "rms"),
     "mistral": Family(_LLAMA, "layers", _PRE_NORM, "rms"),
     "qwen2": Family(_LLAMA, "layers", _PRE_NORM, "rms"),

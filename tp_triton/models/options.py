@@ -17,3 +17,6 @@ class Options(NamedTuple):
         ParallelModule(None, self.chunks, self.sequence_parallel, self.reduce_dtype)
         if not isinstance(self.fused_loss, bool):
             raise ValueError(f"fused_loss must be True or False, not {self.fused_loss!r}")
+
+
+DEFAULTS = Options()

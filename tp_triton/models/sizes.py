@@ -20,6 +20,10 @@ class Sizes(NamedTuple):
     bias: bool  # in the MLP
     norm: str  # "layer" or "rms"
     fused_qkv: bool = False  # one layer computes Q, K and V
+    residual: str = "pre-norm"  # which runs as a block; or "parallel" or "post-norm", whose branches run one by one
+    branch_norms: bool = False  # each branch has a norm before its add
+    scale: float = 1.0  # of each branch
+    dropout: bool = False  # before the adds, so that in training mode the branches run one by one
 
 
 def read_config(name: str) -> Any:
@@ -60,6 +64,20 @@ def model_sizes(name: str) -> Sizes:
     if "embedding" in family.plan.values():
         check_sizes(vocab_size=(vocab := config.vocab_size))
     norm = "layer" if family.norm == "layer" else "rms"
-    return Sizes(
-        hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, norm, family.fused_qkv
+    sizes = Sizes(hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, norm)
+    if (layer := family.layer) is None:
+        return sizes._replace(residual="post-norm")
+    return sizes._replace(
+        fused_qkv=family.fused_qkv,
+        residual="parallel" if layer.parallel and getattr(config, layer.parallel) else "pre-norm",
+        branch_norms=layer.after_mlp is not None,
+        scale=float(getattr(config, layer.scale)) if layer.scale else 1.0,
+        dropout=bool(family.dropout and getattr(config, family.dropout)),
     )
+
+
+def check_options(sizes: Sizes, sequence_parallel: bool, fused_loss: bool) -> None:
+    """Refuses what `parallelize` would refuse for the family of a model with these sizes."""
+    for flag, given in (("--sequence-parallel", sequence_parallel), ("--fused-loss", fused_loss)):
+        if given and (not sizes.vocab or sizes.residual == "post-norm"):
+            raise ValueError(f"{flag} is for decoders, and this model is not one")

@@ -15,7 +15,7 @@ from tp_triton.compute.fallback import activate
 from tp_triton.nn.state import splits_of, to_dense
 
 
-def _columns(x: Tensor, layers: list[nn.Linear], ranks: int) -> list[Tensor]:
+def by_columns(x: Tensor, layers: list[nn.Linear], ranks: int) -> list[Tensor]:
     """Each rank's stripe reads its own view of `x`, so that their gradients are rounded apart."""
     views = [x.view_as(x) for _ in range(ranks)]
     outputs = []
@@ -42,7 +42,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         layers: list[Any] = list(self.children())
-        pre, *up = _columns(x, layers[:-1], self.ranks)
+        pre, *up = by_columns(x, layers[:-1], self.ranks)
         hidden = activate(pre, self.activation)
         return by_rows(hidden * up[0] if up else hidden, layers[-1], self.ranks)
 
@@ -69,7 +69,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is 4-D."""
-        projected = _columns(x, [self.q_proj, self.k_proj, self.v_proj], self.ranks)
+        projected = by_columns(x, [self.q_proj, self.k_proj, self.v_proj], self.ranks)
         q, k, v = (t.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for t in projected)
         if self.rope_theta:
             q, k = self._rotate(q, self.rope_theta), self._rotate(k, self.rope_theta)
@@ -122,7 +122,12 @@ def results(
     y = (module if call is None else call)(x)
     y.backward(dy.to(y.dtype))
     assert x.grad is not None
-    found = {"output": y.detach(), "input.grad": x.grad}
+    return {"output": y.detach(), "input.grad": x.grad} | gradients(module)
+
+
+def gradients(module: nn.Module) -> dict[str, Tensor]:
+    """Of the parameters, whole and in dense shapes. For a sharded module this is a collective."""
+    found = {}
     for prefix, owner in module.named_modules():
         for name, parameter in owner.named_parameters(prefix, recurse=False):
             if parameter.grad is not None:
@@ -159,7 +164,8 @@ def judge_all(
     ours: dict[str, Tensor], plain: dict[str, Tensor], exact: dict[str, Tensor], dtype: torch.dtype | None = None
 ) -> dict[str, Verdict]:
     """Without rotary positions, K's bias has no gradient but rounding noise, so it is measured against Q's."""
-    scales = {name: _rms(exact.get(name.replace("k_proj.bias", "q_proj.bias"), value)) for name, value in exact.items()}
+    queries = {name: name.replace("k_proj.bias", "q_proj.bias").replace("key.bias", "query.bias") for name in exact}
+    scales = {name: _rms(exact.get(queries[name], value)) for name, value in exact.items()}
     return {name: judge(ours[name], plain[name], exact[name], dtype, scales[name]) for name in exact}
 
 

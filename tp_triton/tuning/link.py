@@ -56,6 +56,7 @@ def _time_schedules(
 ) -> tuple[dict[tuple[int, ...], float], dict[str, str]]:
     """The slowest rank's time for the forward pass under each of `options` that runs, and why the others do not."""
     key, (group, ranks, rank) = schedule.key(shard.work(layer), tokens), locate(mesh)
+    shard = shard._replace(chunks=None)  # or it would ignore the schedule
     inputs, times, failures = None, {}, {}
     for sizes in dict.fromkeys(options):
         profile, failure = replace(base, confirmed=((key, sizes),)), None
@@ -124,7 +125,7 @@ def confirm_schedules(
     rows = []
     with link_named(locate(mesh)[0]).under(profile):  # one communicator for all the races
         for count in tokens:
-            for layer in ("row", "mlp", "block") if count > schedule.TILE_ROWS else ():
+            for layer in dict.fromkeys(("row", "mlp", shard.layers()[-1])) if count > schedule.TILE_ROWS else ():
                 ranked = schedule.candidates(shard.work(layer), schedule.bucket(count), profile)[:_SCHEDULES]
                 rows.append(race(mesh, shard, layer, count, [sizes for _, sizes in ranked], profile, timer))
     confirmed = dict(profile.confirmed) | {row["key"]: tuple(row["chunks"]) for row in rows}

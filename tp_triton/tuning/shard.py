@@ -13,7 +13,7 @@ from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import SilentLink
 from tp_triton.compute import backend
 from tp_triton.compute.operands import Operands, arranged
-from tp_triton.kernels.config import SMALL_BATCH, Card
+from tp_triton.kernels.config import SMALL_BATCH, Card, cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
 from tp_triton.models.sizes import Sizes
@@ -77,6 +77,17 @@ class Shard(NamedTuple):
     ranks: int
     dtype: torch.dtype
     sequence_parallel: bool = False
+    reduce_dtype: torch.dtype | None = None
+    chunks: int | None = None
+
+    def padded(self, tokens: int) -> int:
+        """A model fills up the last rank's slice."""
+        return cdiv(tokens, self.ranks) * self.ranks if self.sequence_parallel else tokens
+
+    def layers(self) -> tuple[str, ...]:
+        """Those of `LAYERS` that one transformer layer runs, while it has no dropout and no adapter."""
+        rest = ("block",) if self.sizes.residual == "pre-norm" else ("row", "mlp")
+        return "qkv" if self.sizes.fused_qkv else "column", *rest
 
     def widths(self, rank: int = 0) -> tuple[int, int, int]:
         """Of a rank's queries, its keys and its MLP stripe. Rank 0's are those that a schedule goes by."""
@@ -92,11 +103,14 @@ class Shard(NamedTuple):
         widths = (columns | {"row": (q,), "mlp": (inner,), "block": (q, inner)})[layer]
         gated, itemsize = self.sizes.gated and layer in ("mlp", "block"), self.dtype.itemsize
         name = "column" if layer in columns else layer
-        return Work(name, self.sizes.hidden, widths, self.ranks, gated, self.sequence_parallel, itemsize, itemsize)
+        reduce_itemsize = (self.reduce_dtype or self.dtype).itemsize
+        scattered = self.sequence_parallel and layer not in ("head", "loss")  # a model's last layer gathers the tokens
+        return Work(name, self.sizes.hidden, widths, self.ranks, gated, scattered, itemsize, reduce_itemsize)
 
     def inputs(self, layer: str, tokens: int, device: torch.device | str, rank: int = 0) -> Any:
         """Random inputs for the layer's op. `tokens` counts those of all ranks."""
         work = self.work(layer, rank)
+        tokens = self.padded(tokens) if work.sequence_parallel else tokens
 
         def new(*shape: int, std: float = 1.0) -> Tensor:
             return torch.empty(shape, dtype=self.dtype, device=device).normal_(std=std)
@@ -118,19 +132,21 @@ class Shard(NamedTuple):
         if work.layer == "mlp":
             return mlp.Inputs(x, inner)
         norm = Norm(new(work.hidden), new(work.hidden) if self.sizes.norm == "layer" else None)
-        return block.Inputs(x, new(tokens, work.widths[0]), Block(linears[0], norm, inner))
+        after = [norm] * 2 * self.sizes.branch_norms
+        return block.Inputs(x, new(tokens, work.widths[0]), Block(linears[0], norm, inner, *after))
 
     def call(self, layer: str, inputs: Any, group: str, train: bool = False) -> Call:
         """A call of the layer's op on the link of `group`, forward and, if `train`, backward."""
         work, activation = self.work(layer), self.sizes.activation
-        parallel = Parallel(group, self.ranks, list(work.widths), None, self.sequence_parallel)
+        chunks = None if layer == "loss" else self.chunks
+        parallel = Parallel(group, self.ranks, list(work.widths), chunks, work.sequence_parallel, self.reduce_dtype)
         sharded = [column.SHARDED] * len(work.widths)
         ops: dict[str, tuple[Any, Any]] = {
             "column": (column.OP, column.Settings(parallel, sharded, sharded)),
             "loss": (head_loss.OP, head_loss.Settings(parallel, self.sizes.vocab)),
             "row": (row.OP, parallel),
             "mlp": (mlp.OP, mlp.Settings(parallel, activation)),
-            "block": (block.OP, block.Settings(parallel, activation, 1e-5, self.sizes.norm == "layer")),
+            "block": (block.OP, block.Settings(parallel, activation, 1e-5, self.sizes.norm == "layer", self.sizes.scale)),
         }
         op, settings = ops.get(layer) or ops["column"]
         return partial(op.run_directly, inputs, settings, train)
@@ -141,6 +157,7 @@ class Shard(NamedTuple):
             "qkv": not self.sizes.fused_qkv,
             "head": not self.sizes.vocab,
             "loss": not self.sizes.vocab or tokens <= SMALL_BATCH,
+            "block": "block" not in self.layers(),
         }
         layers = [layer for layer in LAYERS if not absent.get(layer)]
         # Ranks differ in their widths, and in that the first one's GEMMs add the residual.
@@ -149,4 +166,7 @@ class Shard(NamedTuple):
             for rank, layer, train in product(kinds.values(), layers, {False, tokens > SMALL_BATCH}):
                 with unplugged(self.ranks, rank, profile) as group:
                     self.call(layer, self.inputs(layer, tokens, "meta", rank), group, train)()
-        return [gemm for gemm in map(Gemm._make, calls) if gemm.a.numel()]
+        found = [gemm for gemm in map(Gemm._make, calls) if gemm.a.numel()]
+        if self.sequence_parallel and self.sizes.vocab and tokens <= SMALL_BATCH:  # a model decodes on whole tokens
+            found += self._replace(sequence_parallel=False).gemms(tokens, profile)
+        return found
