@@ -1,6 +1,6 @@
 """Lists a Llama 3 8B layer's launches on 2 ranks, and the bytes that each moves, beside eager PyTorch with DTensor TP.
 
-The layers run on meta tensors, so it needs no GPU and times nothing.
+It does so for our own block, and for transformers' layer after `parallelize`. The layers run on meta tensors, so it needs no GPU and times nothing.
 """
 
 import argparse
@@ -13,13 +13,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bench import layers, peers, plain, results
+import tp_triton as tp
+from bench import layers, llama, peers, plain, results
 from bench.launches import meta
 from bench.link import imaginary_mesh
 from bench.race import DTYPE
@@ -33,6 +34,7 @@ from tp_triton.schedule import profiles
 
 SHAPE, TOKENS = LLAMA_8B._replace(ranks=2), 8192
 TARGETS = {"forward": 12, "backward": 24}  # our launches, at most
+MODEL_TARGETS = {"transformers' layer, forward": 22, "transformers' layer, backward": 44}
 _NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "wait_tensor", "_wrap_tensor_autograd")
 
 
@@ -109,6 +111,30 @@ def passes(ours: Any, layer: Any, x: Tensor) -> dict[str, list[tuple[str, int]]]
     return {"forward": listing.launches[:count], "backward": listing.launches[count:]}
 
 
+class _Layer(nn.Module):
+    """The first layer of a Llama, given what its model would give it."""
+
+    def __init__(self, model: Any, tokens: int) -> None:
+        super().__init__()
+        self.layer, self.angles = model.model.layers[0], tuple(meta(1, tokens, model.config.head_dim) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x, position_embeddings=self.angles)
+
+
+def measure_model(shape: Shape = SHAPE, tokens: int = TOKENS) -> list[Row]:
+    with imaginary_mesh(torch.device("cpu"), shape.ranks) as mesh:
+        ours, theirs = (llama.dense(shape, 1, 64, "meta", DTYPE) for _ in range(2))
+        tp.parallelize(ours, mesh, chunks=1)
+        peers.distributed(theirs.model.layers[0], mesh, ("o_proj", "down_proj"))
+        x = meta(1, tokens, shape.hidden)
+        mine, peer = (passes(ours.lm_head, _Layer(model, tokens), x) for model in (ours, theirs))
+    return [
+        {"suite": "layer-traffic", "case": case, "tokens": tokens, "ours": mine[which], "dtensor": peer[which]}
+        for case, which in zip(MODEL_TARGETS, TARGETS)
+    ]
+
+
 def measure(shape: Shape = SHAPE, tokens: int = TOKENS) -> list[Row]:
     with imaginary_mesh(torch.device("cpu"), shape.ranks) as mesh:
         ours = layers.our_layer("block", shape, shape.heads, mesh, chunks=1, device="meta", dtype=DTYPE)
@@ -128,7 +154,7 @@ def table(rows: list[Row]) -> str:
     header = ("pass", "our launches", "target", "DTensor TP's", "ours move, MiB", "DTensor TP's move, MiB")
     lines = []
     for row in rows:
-        ours, theirs, target = row["ours"], row["dtensor"], TARGETS[row["case"]]
+        ours, theirs, target = row["ours"], row["dtensor"], (TARGETS | MODEL_TARGETS)[row["case"]]
         verdict = f"at most {target}: {'met' if len(ours) <= target else 'missed'}"
         lines.append((row["case"], len(ours), verdict, len(theirs), _mib(ours), _mib(theirs)))
     lists = [
@@ -142,8 +168,8 @@ def table(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.layer_traffic", description=__doc__)
     parser.add_argument("--out", type=Path, help="the folder for layer-traffic.json")
-    out, document = parser.parse_args().out, results.new("meta tensors", results.MODULES)
-    document["rows"] = measure()
+    out, document = parser.parse_args().out, results.new("meta tensors", results.MODELS)
+    document["rows"] = measure() + measure_model()
     if out:
         results.save(out / "layer-traffic.json", document)
     print(table(document["rows"]))

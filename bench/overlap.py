@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from bench import layers, peers, results, summary
 from bench.overlap_row import Overlap
-from bench.race import DTYPE, Contender, Rig
+from bench.race import DTYPE, Contender, Rig, unless_it_fails
 from bench.results import Row
 from bench.shapes import FULL, LayerCall
 from tp_triton.cli import ranks
@@ -29,19 +28,17 @@ from tp_triton.comm.groups import link_named
 def _entered(overlap: Overlap, name: str, build: Callable[[], Any], sliced: bool) -> Contender | str:
     """The checked contender, or why it does not run. A `sliced` one takes and gives this rank's slice of the tokens."""
     mesh = overlap.ours.mesh
-    try:
+
+    def checked() -> Contender:
         if sliced and not overlap.call.sequence_parallel:
             contender: Contender = layers.inference(build(), tp.split_sequence(overlap.x, mesh))
             overlap.check(name, {"output": tp.gather_sequence(contender()["output"], mesh)})
         else:
             contender = overlap.step(build())
             overlap.check(name, contender())
-        fault = None
-    except Exception as error:
-        fault = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-    faults: list[str | None] = [None] * mesh.size()
-    dist.all_gather_object(faults, fault, mesh.get_group())
-    return next(filter(None, faults), None) or contender
+        return contender
+
+    return unless_it_fails(checked, mesh.get_group())
 
 
 def _sequence_parallel(ours: Any) -> Any:

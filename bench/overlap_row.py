@@ -1,15 +1,13 @@
 """One row of an overlap suite: a layer over a link, real or emulated, beside its baselines and its two floors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import tp_triton as tp
 from bench import layers, plain
-from bench.memory import peak_bytes
-from bench.race import DTYPE, Contender, Results, Rig, check, timings
+from bench.race import DTYPE, Contender, Results, Rig, check, slowest, timings
 from bench.results import Row
 from bench.shapes import LayerCall
 from tp_triton.comm.groups import substitute
@@ -84,7 +82,7 @@ class Overlap:
             "compute": self.over(SilentLink(self.link.rank, self.link.ranks, self.link.profile), 1, serial=True),
             "link": self.link_alone,
         }
-        times = self._worst(self.rig.time({**self.contenders, **self.variants, **baselines}, graph=False))
+        times = slowest(self.rig.time({**self.contenders, **self.variants, **baselines}, graph=False), self.link.group)
         row = timings({name: times[name] for name in self.contenders}) | {
             "serial_us": times["serial"],
             "fusion_gain": round(times[PLAIN] / times["serial"], 3),
@@ -97,13 +95,6 @@ class Overlap:
         forward = next(choice for choice in trace.schedules if choice.layer == self.call.layer)
         row |= {"chunks": forward.sizes, "schedule": forward.reason, "schedules": list(map(str, trace.schedules))}
         if self.x.is_cuda:
-            peaks = {name: peak_bytes(call, self.x.device) for name, call in self.contenders.items()}
-            row["peak_bytes"] = self._worst(peaks)
+            peaks = {name: self.rig.peak_bytes(call) for name, call in self.contenders.items()}
+            row["peak_bytes"] = slowest(peaks, self.link.group)
         return row
-
-    def _worst(self, figures: Mapping[str, float]) -> dict[str, float]:
-        """A layer is as slow as its slowest rank."""
-        values = torch.tensor(list(figures.values()), dtype=torch.float64)
-        if self.link.group is not None:
-            dist.all_reduce(values, dist.ReduceOp.MAX, self.link.group)
-        return dict(zip(figures, values.tolist()))

@@ -23,9 +23,9 @@ def dtensor(layer: str, shape: Shape, heads: int, ours: Any) -> nn.Module:
     return distributed(plain.layer(layer, shape._replace(ranks=1), heads, plain.fused(state, ours.ranks)), ours.mesh)
 
 
-def distributed(dense: nn.Module, mesh: DeviceMesh) -> nn.Module:
+def distributed(dense: nn.Module, mesh: DeviceMesh, rows: tuple[str, ...] = ROW_LAYERS) -> nn.Module:
     plan: dict[str, Any] = {
-        name: RowwiseParallel() if name.endswith(ROW_LAYERS) else ColwiseParallel() for name in plain.linears(dense)
+        name: RowwiseParallel() if name.endswith(rows) else ColwiseParallel() for name in plain.linears(dense)
     }
     return parallelize_module(dense, mesh, plan)
 

@@ -4,12 +4,14 @@ import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from bench.memory import peak_bytes
 from bench.plain import fused
 from bench.results import Row
 from bench.shapes import FULL, TINY, Sizes
@@ -22,6 +24,7 @@ from tp_triton.tuning.timer import samples_us
 Results = Mapping[str, Tensor]
 Contender = Callable[[], Results]
 DTYPE = torch.bfloat16
+Made = TypeVar("Made")
 
 
 class WrongResult(Exception):
@@ -36,6 +39,26 @@ def check(name: str, results: Results, plain: Results, exact: Results) -> None:
         verdict = reference.judge(theirs[what], plain[what].flatten(), exact[what].flatten())
         if not (verdict.passed and verdict.pytorch < 4 * torch.finfo(DTYPE).eps):
             raise WrongResult(f"the {what} of {name} is off: {verdict}")
+
+
+def unless_it_fails(make: Callable[[], Made], group: dist.ProcessGroup | None) -> Made | str:
+    """Its result, or on every rank the reason why it failed on one. For a peer, which need not run everywhere."""
+    try:
+        made, fault = make(), None
+    except Exception as error:
+        fault = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    faults = [fault] * (group.size() if group else 1)
+    if group:
+        dist.all_gather_object(faults, fault, group)
+    return next(filter(None, faults), None) or made
+
+
+def slowest(figures: Mapping[str, float], group: dist.ProcessGroup | None) -> dict[str, float]:
+    """The largest of each figure over the ranks."""
+    values = torch.tensor(list(figures.values()), dtype=torch.float64)
+    if group is not None:
+        dist.all_reduce(values, dist.ReduceOp.MAX, group)
+    return dict(zip(figures, values.tolist()))
 
 
 def in_turns(
@@ -73,6 +96,10 @@ class Rig(NamedTuple):
         # The checks have been through the kernels, and timing the interpreter would take three times as long again.
         with mock.patch.object(backend, "ON_CPU", backend.FALLBACK):
             return in_turns(contenders, self.device, 1, 1, graph)
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        with mock.patch.object(backend, "ON_CPU", backend.FALLBACK):
+            return peak_bytes(call, self.device)
 
 
 def parse_with_rig(parser: ArgumentParser) -> tuple[Namespace, Rig]:

@@ -18,7 +18,12 @@ _FOLDERS = {
     "host-time": "host",
     "layer-traffic": "traffic",
 }  # the top of bench/results is for GPUs alone
-_TITLES = {"overlap-emulated": "overlap, with an emulated link", "overlap": "overlap, on real ranks"}
+_TITLES = {
+    "overlap-emulated": "overlap, with an emulated link",
+    "overlap": "overlap, on real ranks",
+    "model-emulated": "a model, with an emulated link",
+    "model": "a model, on real ranks",
+}
 _MODELLED_TOKENS = (128, 512, 1024, 2048, 4096, 8192, 16384)
 _SHOWN_CASES = ("gelu-", "gelu_tanh-", "gated-silu-")
 
@@ -60,6 +65,8 @@ def gpu(folder: Path, page: Path) -> Iterator[str]:
         yield "**No GPU figure exists yet.** Nothing in this project has been timed on a GPU."
     if not any("H100" in document["device"] and "checks" in document for document in documents):
         yield summary.targets([])
+    on_ranks = [row for document in documents for row in document["rows"] if row["suite"] == "model"]
+    yield summary.targets(on_ranks, summary.model_targets("model"))
     for document in documents:
         device, rows = document["device"], document["rows"]
         yield from (f"### {device}", _origin("Measured on", document))
@@ -106,7 +113,7 @@ def host(folder: Path, page: Path) -> Iterator[str]:
 
 
 def traffic(folder: Path, page: Path) -> Iterator[str]:
-    for document in _documents(folder / _FOLDERS["layer-traffic"], results.MODULES):
+    for document in _documents(folder / _FOLDERS["layer-traffic"], results.MODELS):
         yield from (_origin("Counted on", document), layer_traffic.table(document["rows"]))
 
 

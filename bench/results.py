@@ -19,6 +19,7 @@ Row = dict[str, Any]
 KERNELS = ("kernels/*.py",)
 PIPELINE = (*KERNELS, *(f"tp_triton/{package}/*.py" for package in ("schedule", "comm", "compute", "ops")))
 MODULES = (*PIPELINE, "tp_triton/nn/*.py", "tp_triton/private.py", "tp_triton/sharding.py")
+MODELS = (*MODULES, "tp_triton/models/runtime/*.py")
 EVERYTHING = (*KERNELS, "tp_triton/**/*.py", "bench/*.py")
 
 

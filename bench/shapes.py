@@ -49,12 +49,33 @@ class LayerCall(NamedTuple):
         return f"{self.shape.name} {self.layer}{how}"
 
 
+class ModelCall(NamedTuple):
+    """What a row of a model suite times."""
+
+    shape: Shape
+    step: str  # "prefill", "training step" or "decode step"
+    tokens: int  # that the step computes. A decode step has that many sequences.
+
+    @property
+    def name(self) -> str:
+        return f"{self.shape.name} {self.step}"
+
+
 class Sizes(NamedTuple):
     shapes: tuple[Shape, ...]  # the first is also measured as a whole block, and with sequence parallelism
     heads: int  # of that block
     tokens: tuple[int, ...]  # also those at which overlap is measured in training
     decode_tokens: tuple[int, ...]
     overlap_tokens: tuple[int, ...]  # down to counts where overlap can lose
+    model_layers: int  # the rest are for the whole models
+    vocab: int
+    sequence: int
+
+    def model_calls(self) -> list[ModelCall]:
+        """Of the Llamas, each on as many ranks as the first shape."""
+        llamas = [shape._replace(ranks=self.shapes[0].ranks) for shape in self.shapes if shape.gated]
+        steps = {"prefill": self.tokens[0], "training step": self.tokens[0], "decode step": self.decode_tokens[0]}
+        return [ModelCall(shape, step, tokens) for shape in llamas for step, tokens in steps.items()]
 
     def token_counts(self) -> list[int]:
         return list(dict.fromkeys((*self.tokens, *self.overlap_tokens, *self.decode_tokens)))
@@ -87,6 +108,9 @@ FULL = Sizes(
     tokens=(8192, 2048, 5003),
     decode_tokens=(1, 16, 64),
     overlap_tokens=(8192, 2048, 5003, 512, 64, 1),
+    model_layers=4,
+    vocab=128256,
+    sequence=2048,
 )
 TINY = Sizes(
     (Shape("tiny", 32, 128, 8, "gelu_tanh"), Shape("tiny gated", 32, 128, 8, "silu", True, 16, 8)),
@@ -94,4 +118,7 @@ TINY = Sizes(
     tokens=(72,),
     decode_tokens=(1,),
     overlap_tokens=(72,),
+    model_layers=1,
+    vocab=64,
+    sequence=36,
 )

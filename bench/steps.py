@@ -10,7 +10,18 @@ from bench.race import Rig
 from bench.results import Row
 from bench.shapes import Shape, Sizes
 
-PHASES = ("tests", "gemm", "mlp", "layer", "decode", "overlap-emulated", "sanitizer", "shared-card", "tuning")
+PHASES = (
+    "tests",
+    "gemm",
+    "mlp",
+    "layer",
+    "decode",
+    "overlap-emulated",
+    "model-emulated",
+    "sanitizer",
+    "shared-card",
+    "tuning",
+)
 Key = tuple[str, str]
 
 # Seconds that the first steps can count on. They are estimates for 16 cores, and add up to just under 9 minutes.
@@ -19,7 +30,15 @@ Key = tuple[str, str]
 # kernels for each of an MLP's GEMMs, two forward and four backward. The other steps find most of their kernels cached.
 _SHARES = {"tests": 100, "tuning": 110, "gemm": 12, "mlp": 70, "overlap-emulated": 32}
 # Seconds after which a step has hung. The longest fits into one run of the default length.
-_LIMITS = {"tests": 450, "sanitizer": 450, "tuning": 300, "mlp": 240, "layer": 300, "shared-card": 240}
+_LIMITS = {
+    "tests": 450,
+    "sanitizer": 450,
+    "tuning": 300,
+    "mlp": 240,
+    "layer": 300,
+    "shared-card": 240,
+    "model-emulated": 450,
+}
 _LIMIT = 150
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tp_triton as tp
-from bench import layers
+from bench import layers, model_row
 from bench.link import EmulatedLink, imaginary_mesh, nvlink_profile
 from bench.overlap_row import PLAIN as PLAIN_PEER
 from bench.overlap_row import Overlap
@@ -157,4 +157,7 @@ def cases(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel: bool = Fal
     for call in sorted(sizes.layer_calls(), key=lambda call: (call.train, call.layer != "mlp")):
         if (call.shape, call.tokens, call.sequence_parallel) == (s, t, sequence_parallel):
             found.append(Case("overlap-emulated", call.name, t, partial(overlap_emulated, call)))
+    for step in sizes.model_calls():
+        if (step.shape.name, step.tokens) == (s.name, t) and not sequence_parallel:
+            found.append(Case("model-emulated", step.name, t, partial(model_row.emulated, step)))
     return found

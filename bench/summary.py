@@ -33,6 +33,20 @@ def _headline(layer: str) -> Callable[[Row], bool]:
     return lambda row: (row["case"], row["tokens"]) == (f"{HEADLINE.name} {layer}", 8192)
 
 
+def model_targets(suite: str) -> tuple[Target, ...]:
+    """`suite` is "model" or "model-emulated"."""
+    where = "real ranks: over transformers' own" if suite == "model" else "emulated link: over plain PyTorch's"
+    cases = sum(call.tokens == 8192 for call in FULL.model_calls())
+
+    def covers(row: Row) -> bool:
+        return (row["tokens"], row.get("ranks", 8)) == (8192, 8)
+
+    return tuple(
+        Target(suite, f"{where} TP, {how}, at 8192 tokens on 8 ranks", least, cases, covers, peer=peer)
+        for how, peer, least in (("eager", "eager", 1.5), ("compiled", "compile", 1.2))
+    )
+
+
 _CALLS = len(FULL.shapes) * len(FULL.tokens)
 _LAYERS = 2 * sum(bool(shape.heads) for shape in FULL.shapes) * len(FULL.tokens)
 TARGETS = (
@@ -45,12 +59,13 @@ TARGETS = (
     _overlap("the headline MLP at 8192 tokens", 1.25, _headline("mlp")),
     _overlap("the headline block at 8192 tokens", 1.3, _headline("block")),
     _overlap("the worst case at any token count", 0.98, lambda row: True, min),
+    *model_targets("model-emulated"),
 )
 
 
 def _standing(target: Target, rows: list[Row]) -> str:
     # The peer that is missing may be the fastest.
-    rows = [row for row in rows if not row.get("absent") and target.peer in (None, *row["peers_us"])]
+    rows = [row for row in rows if (target.peer in row["peers_us"] if target.peer else not row.get("absent"))]
     if not rows:
         return "unmeasured"
     figure = target.combine([speedup(row, target.peer) for row in rows])
@@ -62,10 +77,10 @@ def _standing(target: Target, rows: list[Row]) -> str:
     return text + " (stale)" * any(row.get("stale") for row in rows)
 
 
-def targets(rows: Sequence[Row]) -> str:
+def targets(rows: Sequence[Row], which: Sequence[Target] = TARGETS) -> str:
     lines = [
         (t.suite, t.about, f"{t.least}x", _standing(t, [r for r in rows if r["suite"] == t.suite and t.covers(r)]))
-        for t in TARGETS
+        for t in which
     ]
     return results.table(("suite", "speed-up of", "target", "result"), lines)
 
@@ -83,6 +98,7 @@ _EXTRAS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("link_us", "link alone, µs", "{:.0f}".format),
     ("hidden_share", "of the link hidden", "{:.0%}".format),
     ("chunks", "chunks", lambda sizes: " ".join(map(str, sizes))),
+    ("options_us", "with other options, µs", lambda times: ", ".join(f"{n} {us:.0f}" for n, us in times.items())),
     ("peak_bytes", "peak MiB", lambda peaks: ", ".join(f"{name} {n / 2**20:.0f}" for name, n in peaks.items())),
     ("after_tuning", "tuned", lambda tuned: "yes" if tuned else "no"),
     ("stale", "sources", lambda stale: "stale" if stale else "current"),
@@ -99,7 +115,7 @@ def table(suite: str, rows: Sequence[Row]) -> str:
             row["case"],
             row["tokens"],
             *(f"{us:.1f}" if us else "" for us in (row["ours_us"], *map(row["peers_us"].get, peers))),
-            f"{speedup(row):.2f}x",
+            f"{speedup(row):.2f}x" if row["peers_us"] else "",
             *(write(row[key]) if key in row else "" for key, _, write in extras),
         ]
         for row in rows

@@ -186,8 +186,9 @@ def test_a_layers_small_gradients_share_one_all_reduce(mesh, family):
 
 
 @fallback
-@pytest.mark.parametrize(("family", "checkpointing"), [("qwen3", False), ("gemma2", True)])
+@pytest.mark.parametrize(("family", "checkpointing"), [("qwen3", False), ("gemma2", False), ("gpt2", True)])
 def test_compiles_as_one_graph_with_the_fused_loss(mesh, family, checkpointing):
+    """From transformers 5.27 on, the dense families with rotary positions do not compile inside a checkpoint."""
     torch.compiler.reset()
     ours, dense = pair(mesh, family, options=SLICED | dict(fused_loss=True), use_cache=False)
     if checkpointing:

@@ -146,7 +146,10 @@ class Shard(NamedTuple):
             "loss": (head_loss.OP, head_loss.Settings(parallel, self.sizes.vocab)),
             "row": (row.OP, parallel),
             "mlp": (mlp.OP, mlp.Settings(parallel, activation)),
-            "block": (block.OP, block.Settings(parallel, activation, 1e-5, self.sizes.norm == "layer", self.sizes.scale)),
+            "block": (
+                block.OP,
+                block.Settings(parallel, activation, 1e-5, self.sizes.norm == "layer", self.sizes.scale),
+            ),
         }
         op, settings = ops.get(layer) or ops["column"]
         return partial(op.run_directly, inputs, settings, train)
