@@ -3,6 +3,7 @@
 # Before torch, which swallows a Ctrl-C that comes while it imports NumPy.
 import numpy as _numpy  # noqa: F401
 
+from tp_triton.models.from_pretrained import from_pretrained
 from tp_triton.models.io.load import load_pretrained
 from tp_triton.models.io.save import save_pretrained
 from tp_triton.models.parallelize import parallelize
@@ -30,6 +31,7 @@ __all__ = [
     "RowParallelLinear",
     "VocabParallelEmbedding",
     "explain",
+    "from_pretrained",
     "full_state_dict",
     "gather_sequence",
     "linear",

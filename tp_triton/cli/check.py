@@ -16,6 +16,7 @@ from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, add_options, c
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.config import cdiv
+from tp_triton.models.io.config import on_meta, read_config
 from tp_triton.models.io.files import locate_checkpoint, read_index
 from tp_triton.models.options import DEFAULTS, Options
 from tp_triton.models.sizes import Sizes
@@ -43,10 +44,8 @@ def run(arguments: Namespace) -> dict[str, Any] | None:
     options = options_of(arguments)
     if arguments.model is not None:  # fetched once, and a bad one refused, before any rank starts
         read_index(locate_checkpoint(arguments.model))
-        if options.fused_loss:
-            from tp_triton.cli.check_model import on_meta
-
-            on_meta(arguments.model, None, torch.float32, options)
+        if options.fused_loss:  # which depends on the model's class
+            tp.parallelize(on_meta(read_config(arguments.model), torch.float32), None, fused_loss=True)
     elif given := [f"--{name.replace('_', '-')}" for name, value in options._asdict().items() if value]:
         raise ValueError(f"{given[0]} needs --model: the seeded layers have their own settings")
     dtype = arguments.dtype or ("bfloat16" if arguments.model is None else "float32")

@@ -16,9 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 import tp_triton as tp
 from tp_triton.cli import outcome
 from tp_triton.models.families import family_of, import_transformers
+from tp_triton.models.io.config import class_of
 from tp_triton.models.options import DEFAULTS, Options
 from tp_triton.models.plan import MLP
-from tp_triton.models.sizes import Sizes, model_sizes, read_config
+from tp_triton.models.sizes import Sizes, model_sizes
 from tp_triton.models.surgery import is_conv1d
 from tp_triton.nn import reference
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
@@ -27,9 +28,12 @@ _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
 
 
 def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Options = DEFAULTS) -> dict[str, Any]:
+    logging = import_transformers().logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     # Ours goes the way of a model too large for one device, and the dense one by transformers' own.
-    ours = tp.load_pretrained(on_meta(name, mesh, dtype, options), name).eval()
-    dense = _class_of(ours.config).from_pretrained(name, dtype=dtype).to(mesh.device_type)
+    ours = tp.from_pretrained(name, mesh, dtype=dtype, **options._asdict())
+    dense = class_of(ours.config).from_pretrained(name, dtype=dtype).to(mesh.device_type)
     exact, sizes = copy.deepcopy(dense).double(), model_sizes(name)
     tokenizer, inputs = _inputs(name, dense)
     pattern, style = family_of(dense.config).mlp
@@ -59,20 +63,6 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
     decoded = {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
     phases = {"forward": trace.collectives, "training step": step.collectives}
     return outcome.gather(mesh, verdicts, ours, dense, **phases) | decoded
-
-
-def _class_of(config: Any) -> Any:
-    transformers = import_transformers()
-    return getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
-
-
-def on_meta(name: str, mesh: DeviceMesh | None, dtype: torch.dtype, options: Options) -> Any:
-    transformers, config = import_transformers(), read_config(name)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with torch.device("meta"):
-        model = _class_of(config)._from_config(config, dtype=dtype)
-    return tp.parallelize(model, mesh, **options._asdict())
 
 
 def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:

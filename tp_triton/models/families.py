@@ -160,6 +160,14 @@ def is_pretrained(module: nn.Module) -> bool:
     return source is not None and isinstance(module, source.PreTrainedModel)
 
 
+def pretrained_around(model: nn.Module) -> dict[str, Any]:
+    """For each module's name, the innermost Hugging Face model that it is or is part of, or None."""
+    found: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        found[name] = module if is_pretrained(module) else found.get(name.rpartition(".")[0])
+    return found
+
+
 def import_transformers() -> ModuleType:
     try:
         import transformers

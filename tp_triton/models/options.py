@@ -12,11 +12,13 @@ class Options(NamedTuple):
     sequence_parallel: bool = False
     reduce_dtype: torch.dtype | None = None
     fused_loss: bool = False
+    dense_shapes: bool = False
 
     def check(self) -> None:
         ParallelModule(None, self.chunks, self.sequence_parallel, self.reduce_dtype)
-        if not isinstance(self.fused_loss, bool):
-            raise ValueError(f"fused_loss must be True or False, not {self.fused_loss!r}")
+        for name in ("fused_loss", "dense_shapes"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
 
 
 DEFAULTS = Options()

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tp_triton.comm import agreement
-from tp_triton.models import adapters, families, from_scratch, fusing, styles, whole
+from tp_triton.models import adapters, families, flat_parameters, fusing, styles, whole
 from tp_triton.models.options import Options
 from tp_triton.models.plan import Style, join, matches, parse
 from tp_triton.models.surgery import Surgery
@@ -29,6 +29,7 @@ def parallelize(
     sequence_parallel: bool = False,
     reduce_dtype: torch.dtype | None = None,
     fused_loss: bool = False,
+    dense_shapes: bool = False,
 ) -> Model:
     """Shards `model` in place over `mesh`, and returns it. Every rank calls this, with the same dense model.
 
@@ -44,10 +45,12 @@ def parallelize(
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         fused_loss: In training mode, a causal language model that is given `labels` computes its loss a chunk of tokens
             at a time, and returns `logits=None`.
+        dense_shapes: Give every parameter the dense model's shape. By default attention's have an axis for the heads,
+            which lets any head count split, but which optimizers and loaders that go by shapes do not expect.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    surgery, options = Surgery(model, mesh), Options(chunks, sequence_parallel, reduce_dtype, fused_loss)
+    surgery, options = Surgery(model, mesh), Options(chunks, sequence_parallel, reduce_dtype, fused_loss, dense_shapes)
     if mesh and surgery.group:  # first, so that what follows raises on every rank or on none
         _require_same_model(model, mesh, (plan, options))
     options.check()
@@ -56,9 +59,10 @@ def parallelize(
     found, known = _styles(model, plan)
     for name, style in found.items():
         styles.apply(surgery, name, style)
+    if dense_shapes:
+        flat_parameters.apply(surgery)
     fusing.apply(surgery, known, options)
     surgery.replicate_the_rest()
-    from_scratch.apply(surgery)
     whole.apply(surgery)
     surgery.check_shared_modules()
     surgery.carry_out(surgery.splits())

@@ -1,9 +1,9 @@
 """A Hugging Face model's sizes, from its config alone."""
 
-import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tp_triton.models.families import activation_of, family_of, import_transformers
+from tp_triton.models.families import activation_of, family_of
+from tp_triton.models.io.config import read_config
 from tp_triton.nn.base import check_sizes
 
 
@@ -24,23 +24,6 @@ class Sizes(NamedTuple):
     branch_norms: bool = False  # each branch has a norm before its add
     scale: float = 1.0  # of each branch
     dropout: bool = False  # before the adds, so that in training mode the branches run one by one
-
-
-def read_config(name: str) -> Any:
-    """The config of a known family, from a hub name or a folder. The model's own code is never run."""
-    transformers = import_transformers()
-    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
-        raise FileNotFoundError(f"the folder {name} has no config.json")
-    if not os.path.exists(name) and name.startswith(("/", ".", "~")):
-        raise FileNotFoundError(f"there is no folder {name}")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the kinds that transformers raises for a bad field share no narrower base
-        cause = f" ({error.__context__})" if isinstance(error.__context__, ValueError) else ""
-        kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind(f"cannot read the config of {name}: {error}{cause}") from error
-    family_of(config)
-    return config
 
 
 def model_sizes(name: str) -> Sizes:

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.models.runtime import mixins
+from tp_triton.models.runtime.initialising import INITIALISED
 from tp_triton.models.runtime.layers import ModelDropout
 from tp_triton.models.runtime.replicated import PASSIVE, mixin_for
 from tp_triton.nn.base import ShardedLayer
@@ -21,6 +22,13 @@ from tp_triton.sharding import Split, local
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is `[in, out]`."""
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def _marked_as(dense: Any, ours: Any) -> Any:
+    """Or `init_weights()` would draw a pretrained model's weights anew."""
+    if hasattr(dense, INITIALISED):
+        setattr(ours, INITIALISED, getattr(dense, INITIALISED))
+    return ours
 
 
 class Surgery:
@@ -46,7 +54,7 @@ class Surgery:
             layer.splits["weight"] = replace(
                 split, dense_shape=(split.dense_shape or split.shape)[::-1], transposed=True
             )
-        self.layers[name] = layer.train(dense.training)
+        self.layers[name] = _marked_as(dense, layer.train(dense.training))
 
     def mix_in(self, name: str, mixin: type, **attributes: Any) -> None:
         if "forward" in vars(self.model.get_submodule(name)):
@@ -128,7 +136,7 @@ class Surgery:
         shard = split.distribute(split.from_dense(dense), self.mesh)
         if split.dim is None and not shard.is_meta:
             self._share(local(shard))
-        return nn.Parameter(shard, dense.requires_grad)
+        return _marked_as(dense, nn.Parameter(shard, dense.requires_grad))
 
     def _share(self, tensor: torch.Tensor) -> torch.Tensor:
         """A new task head, for one, differs on ranks that were seeded apart."""

@@ -1,21 +1,27 @@
 """What `parallelize` adds to a model as a whole, and to the Hugging Face and peft models inside it."""
 
+from functools import partial
+
 from torch import nn
 
 from tp_triton.comm.groups import link_named
 from tp_triton.models import adapters, families
 from tp_triton.models.runtime import pretrained
+from tp_triton.models.runtime.initialising import InitialisesAsDense, KeepsBuffers
 from tp_triton.models.runtime.inputs import ComparesInputs
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.trainers.model import Trainable
 from tp_triton.nn.base import ShardedLayer
 from tp_triton.nn.linear import RowParallelLinear
 from tp_triton.nn.peft_guard import from_peft
+from tp_triton.nn.state import restore_transposed_entries, splits_of
 
 
 def apply(surgery: Surgery) -> None:
     link_named(surgery.group).compared_calls.clear()
     root = adapters.unwrapped(surgery.model)
+    around = families.pretrained_around(surgery.model)
+    transposes = any(split.transposed for layer in surgery.layers.values() for split in splits_of(layer).values())
     for name, module in surgery.model.named_modules():
         known, wrapper = families.is_pretrained(module), adapters.unwrapped(module) is not module
         if from_peft(module) and hasattr(type(module), "update_layer"):
@@ -25,11 +31,21 @@ def apply(surgery: Surgery) -> None:
             surgery.mixins.append(
                 (name, mixin, dict(tp_group=surgery.group, tp_parameters=len([*module.parameters()])))
             )
+        if known:
+            surgery.mixins.append((name, InitialisesAsDense, {}))
+        if module._non_persistent_buffers_set and name not in surgery.layers and (model := around.get(name)):
+            surgery.mixins.append((name, KeepsBuffers, dict(tp_model=[model])))
+        if transposes and (known or module is root):
+            surgery.last_steps.append(partial(_accept_own_layout, module))
         if known or wrapper or not name:
             surgery.mixins.append((name, Trainable, dict(tp_mesh=surgery.mesh, tp_ranks=surgery.ranks)))
         if surgery.group and (known or (module is root and not _may_take_a_shard(surgery))):
             compares = dict(tp_compares_in=surgery.group, tp_all_replicated=known, tp_compared_calls={})
             surgery.mixins.append((name, ComparesInputs, compares))
+
+
+def _accept_own_layout(module: nn.Module) -> None:
+    module.register_load_state_dict_pre_hook(restore_transposed_entries)
 
 
 def _may_take_a_shard(surgery: Surgery) -> bool:

@@ -119,6 +119,8 @@ class ShardedLayer(ParallelModule, GuardsItsMesh):
     def reset_parameters(self) -> None:
         weight: Any = self.weight
         state = self._dense(weight.device, weight.dtype).state_dict()
+        if self.splits["weight"].transposed:
+            state["weight"] = state["weight"].T
         shard_dense_entries(self, state, "")
         for name, parameter in self.named_parameters(recurse=False):
             parameter.copy_(state[name])

@@ -65,6 +65,22 @@ def shard_dense_entries(module: nn.Module, state: dict[str, Any], prefix: str, *
         state[prefix + name] = shard_like(value, module, name)
 
 
+def restore_transposed_entries(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A `load_state_dict` pre-hook for whole tensors in our own layout, as a consolidated checkpoint has them.
+
+    A square weight looks the same either way round, so all the transposed ones must be in our layout, or none.
+    """
+    splits = {
+        f"{prefix}{path}.{name}": split
+        for path, owner in model.named_modules()
+        for name, split in splits_of(owner).items()
+        if split.transposed and type(state.get(f"{prefix}{path}.{name}")) in (Tensor, nn.Parameter)
+    }
+    ours = all(state[key].shape == split.shape for key, split in splits.items())
+    if ours and any(split.shape != split.dense_shape for split in splits.values()):
+        state.update({key: split.to_dense(state[key]) for key, split in splits.items()})
+
+
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
     """The dense model's state dict, on every rank. A collective. Tied weights stay one tensor."""
     dense = {name: value for names, value in dense_entries(module) for name in names}

@@ -2,29 +2,50 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_BYTES_A_MAPPING = 2**23
 
 
 class Stored(NamedTuple):
     file: Path
     key: str
     shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None if it is not floating-point
 
-    def read(self) -> Tensor:
-        """A mapping for each tensor, so that the pages which were read leave with it."""
+
+class Reader:
+    """Maps one file at a time. The pages that were read leave with a mapping, so it is renewed every few MB.
+
+    One for each tensor would parse the file's list of tensors each time, which is quadratic in their number.
+    """
+
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self.file: Any = None
+        self.nbytes = 0
+
+    def read(self, stored: Stored) -> Tensor:
         from safetensors import safe_open
 
-        with safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.key)
+        if stored.file != self.path or self.nbytes > _BYTES_A_MAPPING:
+            self.path, self.file, self.nbytes = stored.file, safe_open(stored.file, "pt"), 0
+        tensor = self.file.get_tensor(stored.key)
+        self.nbytes += tensor.nbytes
+        return tensor
 
 
-def locate_checkpoint(source: str | os.PathLike[str]) -> Path:
+def locate_checkpoint(
+    source: str | os.PathLike[str], wanted: Sequence[str] = (WEIGHTS, INDEX, "model-*.safetensors", GENERATION_CONFIG)
+) -> Path:
     """A local file or folder. A hub name is downloaded, or found in the hub's cache."""
     path = Path(source)
     if not path.exists():
@@ -32,8 +53,7 @@ def locate_checkpoint(source: str | os.PathLike[str]) -> Path:
             raise FileNotFoundError(f"there is no file or folder {source}")
         from huggingface_hub import snapshot_download
 
-        wanted = [WEIGHTS, INDEX, "model-*.safetensors", GENERATION_CONFIG]
-        path = Path(snapshot_download(source, allow_patterns=wanted))
+        path = Path(snapshot_download(source, allow_patterns=list(wanted)))
     return path
 
 
@@ -55,9 +75,9 @@ def read_index(path: Path) -> dict[str, Stored]:
             with safe_open(name, "pt") as file:
                 for key in file.keys():  # noqa: SIM118, since it is no dict
                     view = file.get_slice(key)
-                    if key.endswith("weight") and view.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                    if key.endswith("weight") and view.get_dtype() not in _FLOATS:
                         raise ValueError(f"{key} in {name} is {view.get_dtype()}: quantized weights cannot be loaded")
-                    index[key] = Stored(name, key, tuple(view.get_shape()))
+                    index[key] = Stored(name, key, tuple(view.get_shape()), _FLOATS.get(view.get_dtype()))
         except SafetensorError as error:
             raise ValueError(f"{name} is not a whole safetensors file: {error}") from error
     return index
