@@ -1,6 +1,7 @@
 """Lists a Llama 3 8B layer's launches on 2 ranks, and the bytes that each moves, beside eager PyTorch with DTensor TP.
 
-It does so for our own block, and for transformers' layer after `parallelize`. The layers run on meta tensors, so it needs no GPU and times nothing.
+It does so for our own block, and for transformers' layer after `parallelize`. They run on meta tensors, so it
+needs no GPU and times nothing.
 """
 
 import argparse

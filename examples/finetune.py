@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import tp_triton as tp
 
@@ -32,7 +32,7 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     ids = tokenizer(TEXT, return_tensors="pt").input_ids[0]
-    model = tp.parallelize(AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32), mesh).train()
+    model = tp.from_pretrained(arguments.model, mesh, dtype=torch.float32).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def state() -> dict:

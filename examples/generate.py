@@ -9,7 +9,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import tp_triton as tp
 
@@ -23,11 +23,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
 
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(arguments.model))
-    tp.parallelize(model, mesh)
-    tp.load_pretrained(model, arguments.model).eval()
-
+    model = tp.from_pretrained(arguments.model, mesh)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     inputs = tokenizer(arguments.prompt, return_tensors="pt").to(device)
     tokens = model.generate(**inputs, max_new_tokens=arguments.tokens)  # on every rank

@@ -1,13 +1,14 @@
 """The benchmarks that run on real ranks, rehearsed. No figure is judged here."""
 
 import itertools
+import os
 import sys
 from unittest import mock
 
 import pytest
 import torch
 
-from bench import host_time, overlap, ragged, results
+from bench import host_time, model, model_row, overlap, ragged, results, summary
 from bench.race import Rig, WrongResult
 from bench.shapes import TINY, LayerCall
 from tests.ranks import DEVICE
@@ -29,6 +30,40 @@ def test_the_overlap_rehearses(mesh, tmp_path):
         assert "cublas+link" in row["peers_us"] and ("dtensor" in row["peers_us"]) != call.sequence_parallel, row
         assert ("sequence parallel" in row["variants_us"]) != (call.train or call.sequence_parallel)
         assert row["compute_us"] > 0 and row["link_us"] > 0
+
+
+@pytest.mark.fallback
+@pytest.mark.ranks(4)
+@pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="transformers takes one rank a GPU")
+def test_the_model_benchmark_runs_beside_transformers_own(mesh, tmp_path):
+    pytest.importorskip("transformers")
+    launched = mock.patch.multiple(model.ranks, launched_ranks=lambda: 4, run=lambda function, count: function(mesh))
+    torchrun = dict(RANK=str(mesh.get_rank()), LOCAL_RANK=str(mesh.get_rank()), WORLD_SIZE="4")
+    with (
+        launched,
+        mock.patch.dict(os.environ, torchrun),
+        mock.patch.object(sys, "argv", ["model", "--rehearse", "--out", str(tmp_path)]),
+    ):
+        model.main()
+    if mesh.get_local_rank():
+        return
+    document = results.load(next(tmp_path.iterdir()))
+    assert document["rehearsal"] and [row["case"] for row in document["rows"]] == [c.name for c in TINY.model_calls()]
+    for row in document["rows"]:
+        assert set(row["peers_us"]) == {"eager", "compile"} and row["peak_bytes"]["ours"] > 0, row["absent"]
+        assert ("sequence parallel" in row["options_us"]) != row["case"].endswith("decode step")
+
+
+@pytest.mark.fallback
+def test_a_wrong_model_is_not_timed(mesh):
+    pytest.importorskip("transformers")
+    call = TINY.model_calls()[1]
+    with mock.patch("bench.llama.by_transformers", side_effect=OSError("no such peer")):
+        (row,) = model_row.rows(call, mesh, RIG, real=True)
+    assert row["absent"] == dict.fromkeys(("eager", "compile"), "OSError: no such peer")
+    assert "eager did not run" in summary.table("model", [dict(suite="model", case="", tokens=1) | row])
+    with mock.patch("tp_triton.ops.block.block", lambda x, *_: x), pytest.raises(WrongResult, match="of ours"):
+        next(model_row.rows(call, mesh, RIG, real=True))
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="host time is measured on CPUs")

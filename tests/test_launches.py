@@ -27,6 +27,17 @@ def test_a_llama_layer_on_two_ranks():
     assert layer_traffic.table([forward, backward]).count(": met") == 2
 
 
+def test_transformers_llama_layer_on_two_ranks():
+    pytest.importorskip("transformers")
+    rows, full_width = layer_traffic.measure_model(), 8192 * 4096 * 2
+    assert layer_traffic.table(rows).count(": met") == 2
+    for row in rows:
+        ours = ("gemm", "norm", "attention", "all_reduce")
+        wide = [name for name, nbytes in row["ours"] if not name.startswith(ours) and nbytes >= 2 * full_width]
+        assert wide == ["add"] * row["case"].endswith("forward")
+        assert names(row["ours"]).count("all_reduce") == 2
+
+
 @pytest.mark.parametrize(
     "options", [dict(num_kv_heads=8), dict(num_kv_heads=1, bias=False)], ids=["biased attention", "shared KV head"]
 )

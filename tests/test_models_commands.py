@@ -15,16 +15,22 @@ import torch.distributed as dist
 
 import tp_triton as tp
 from tests.commands import ROOT
-from tests.tiny_models import VOCAB, batch, build, transformers, wait
+from tests.helpers import saved_bytes
+from tests.tiny_models import VOCAB, batch, build, save_dense, transformers, wait
+from tp_triton.cli import outcome
 from tp_triton.cli.check_model import check_model
 from tp_triton.cli.main import main
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.kernels.device import card_of
-from tp_triton.models.runtime import mixins
+from tp_triton.models.options import Options
 from tp_triton.models.sizes import Sizes, model_sizes
-from tp_triton.schedule import tables
-from tp_triton.tuning import tuner
+from tp_triton.ops import block, pairs
+from tp_triton.schedule import profiles, tables
+from tp_triton.sharding import local
+from tp_triton.tuning import estimates, tuner
 from tp_triton.tuning.shard import Shard
+
+SLICED = dict(sequence_parallel=True)
 
 
 @pytest.mark.parametrize(
@@ -79,24 +85,96 @@ def test_the_check_passes_on_a_folder_and_fails_on_a_wrong_layer(mesh, family, d
     if mesh.get_local_rank() == 0:
         build(family).save_pretrained(tmp_path)
     wait(mesh)
-    report = json.loads(json.dumps(check_model(str(tmp_path), mesh, dtype)))
+    report, right = json.loads(json.dumps(check_model(str(tmp_path), mesh, dtype))), block.block
     assert report["passed"], report["errors"]
     assert report.get("text") == report.get("dense_text") and ("text" in report) == (family != "vit")
     assert max(report["weights"]["ranks"]) < 0.7 * report["weights"]["dense"]
 
-    with mock.patch.object(mixins, "fused_mlp", lambda x, *_: torch.zeros_like(x)):
+    with mock.patch.object(
+        block, "block", lambda x, attended, weights, settings: right(x, 2 * attended, weights, settings)
+    ):
         report = check_model(str(tmp_path), mesh, dtype)
     assert not report["passed"] and not report["errors"]["logits"]["passed"]
 
 
 @pytest.mark.fallback
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "vit"])
-def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_path):
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("family", "task"), [("qwen3", None), ("gemma2", None), ("bert", None), ("bert", "")])
+def test_the_check_compares_every_gradient_under_the_options(mesh, family, task, dtype, tmp_path):
+    save_dense(dense := build(family, task), tmp_path, mesh)
+    options = Options(2, family != "bert", torch.float32, family != "bert")
+    report = check_model(str(tmp_path), mesh, dtype, options)
+    assert report["passed"], outcome.render("", report)
+    assert {f"{name}.grad" for name, _ in dense.named_parameters()} < set(report["errors"])
+    assert "the worst of" in outcome.render("", report)
+    if family == "qwen3":
+        assert "reduce_scatter" in {event["kind"] for event in report["collectives"]["training step"]}
+        with mock.patch.object(pairs, "sum_gradients", lambda tensors, group: tensors):
+            report = check_model(str(tmp_path), mesh, dtype, options)
+        assert not report["passed"] and report["errors"]["logits"]["passed"]
+        assert re.search(r"layers.0.self_attn.q_norm.weight.grad .* MISMATCH", outcome.render("", report))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("check --sequence-parallel", "--sequence-parallel needs --model"),
+        ("estimate --hidden 64 --fused-loss", "--fused-loss needs --model"),
+        ("check --model bert --sequence-parallel", "--sequence-parallel is for decoders"),
+        ("tune --model vit --fused-loss", "--fused-loss is for decoders"),
+        ("check --model llama --fused-loss", "fused_loss=True.*LlamaModel"),
+    ],
+)
+def test_an_option_that_the_model_cannot_honour_is_refused_at_once(words, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for family in {"bert", "vit", "llama"} & set(words.split()):
+        build(family, "").save_pretrained(family)
+    assert main(words.split()) == 2
+    assert re.search(cause, capsys.readouterr().err)
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*[(family, {}) for family in ("gpt2", "gpt_neox", "bert", "gemma2")], ("granite", SLICED), ("gemma2", SLICED)],
+)
+def test_the_estimate_follows_what_a_layer_runs(mesh, family, options, tmp_path):
+    """The difference between models of one layer and of two is that of a layer. 63 tokens do not split evenly."""
+    found, inputs = [], batch(rows=9)
+    sizes = dict(hidden_size=256, num_key_value_heads=4, head_dim=64, use_cache=False)
+    for layers in (1, 2):
+        model = tp.parallelize(build(family, num_hidden_layers=layers, **sizes), mesh, **options)
+        with tp.explain() as trace:
+            model(**inputs).loss.backward()
+        large = [event for event in trace.collectives if event.nbytes >= 63 * 256 * 4]
+        weights = sum(local(p).nbytes for p in model.parameters())
+        saved = saved_bytes(model, lambda: model(**inputs))  # noqa: B023
+        found.append((sum(profiles.ring_bytes(*event, 2) for event in large), weights, saved))
+    sent, weights, saved = (more - fewer for fewer, more in zip(*found))
+    model.config.save_pretrained(folder := tmp_path / str(mesh.get_rank()))
+    shard = Shard(model_sizes(str(folder)), 2, torch.float32, **options)
+    assert {choice.layer for choice in trace.schedules} >= set(shard.layers()[1:])
+    assert estimates.bytes_per_layer(shard, 63) == sent
+    assert estimates.memory(shard, 63)["layer_weights"] == weights
+    assert estimates.memory(shard, 63)["layer_saved"] == pytest.approx(saved, rel=0.05)
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *[(family, {}) for family in ("gpt2", "gpt_neox", "llama", "vit", "bert")],
+        ("llama", SLICED | dict(fused_loss=True)),
+        ("granite", dict(reduce_dtype=torch.bfloat16)),
+    ],
+)
+def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, options, tmp_path):
     """Keys round a side up to 128, so the model is wide enough to give each of its layers, on each rank, its own."""
     changes = dict(hidden_size=256, num_attention_heads=4, num_hidden_layers=1, vocab_size=1025)
     changes |= {"n_inner" if family == "gpt2" else "intermediate_size": 1536}
     changes |= dict(num_key_value_heads=2) if family == "llama" else {}
-    model = tp.parallelize(build(family, **changes), mesh)
+    model = tp.parallelize(build(family, **changes), mesh, **options)
     model.config.save_pretrained(folder := tmp_path / str(mesh.get_rank()))
     inputs = batch(family, rows=16)  # 112 tokens, or 80 patches: training, and the same keys as 128
     with tp.explain() as trace:
@@ -105,7 +183,8 @@ def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, tmp_pa
             model(**inputs)
     card = card_of(torch.device(mesh.device_type))
     profile = link_named(locate(mesh)[0]).profile
-    found = tuner.problems(Shard(model_sizes(str(folder)), 2, torch.float32), [128], card, profile)
+    settings = {name: value for name, value in options.items() if name != "fused_loss"}
+    found = tuner.problems(Shard(model_sizes(str(folder)), 2, torch.float32, **settings), [128], card, profile)
     keys = {tables.gemm_key(card, trial.problem) for trial in found.values()}  # CPUs leave the link no SMs
     assert {tables.gemm_key(card, gemm.problem) for gemm in trace.gemms} - keys == set()
     assert len(trace.gemms) > 15

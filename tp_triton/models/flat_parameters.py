@@ -1,4 +1,4 @@
-"""`dense_shapes=True`: takes the head axis off the parameters, where a cut of the flat ones still falls between heads."""
+"""`dense_shapes=True`: takes the head axis off the parameters, where the cuts then still fall between heads."""
 
 from tp_triton.models.runtime.layers import Projection
 from tp_triton.models.surgery import Surgery

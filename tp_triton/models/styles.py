@@ -58,7 +58,8 @@ def _require(name: str, module: Any, kind: type) -> None:
 
 def _embedding(surgery: Surgery, name: str) -> None:
     module = _get(surgery, name)
-    kind, make = type(module), partial(VocabParallelEmbedding)
+    kind = type(module)
+    make: Callable[..., nn.Module] = VocabParallelEmbedding
     if kind.__module__.startswith("transformers.") and hasattr(module, "scalar_embed_scale"):
         make = partial(ScaledEmbedding, scale=module.scalar_embed_scale)
     else:

@@ -7,7 +7,7 @@ from torch import nn
 from tp_triton.comm.groups import link_named
 from tp_triton.models import adapters, families
 from tp_triton.models.runtime import pretrained
-from tp_triton.models.runtime.initialising import InitialisesAsDense, KeepsBuffers
+from tp_triton.models.runtime.initialising import InitialisesAsDense, KeepsBuffers, without_modules
 from tp_triton.models.runtime.inputs import ComparesInputs
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.trainers.model import Trainable
@@ -34,7 +34,7 @@ def apply(surgery: Surgery) -> None:
         if known:
             surgery.mixins.append((name, InitialisesAsDense, {}))
         if module._non_persistent_buffers_set and name not in surgery.layers and (model := around.get(name)):
-            surgery.mixins.append((name, KeepsBuffers, dict(tp_model=[model])))
+            surgery.mixins.append((name, KeepsBuffers, dict(tp_model=without_modules(model))))
         if transposes and (known or module is root):
             surgery.last_steps.append(partial(_accept_own_layout, module))
         if known or wrapper or not name:

@@ -31,7 +31,7 @@ class _OnDemand(UserDict[str, Any]):
         return self.data[name]
 
 
-def _stand_in(module: nn.Module, made: list[tuple[nn.Module, _OnDemand]]) -> nn.Module:
+def _stand_in(module: nn.Module, whole: Callable[..., Tensor], made: list[tuple[nn.Module, _OnDemand]]) -> nn.Module:
     """Of the dense class, since the family's code goes by `isinstance`. It shares the module's buffers."""
     kind: Any = type(module)
     if isinstance(module, ShardedLayer):
@@ -39,19 +39,21 @@ def _stand_in(module: nn.Module, made: list[tuple[nn.Module, _OnDemand]]) -> nn.
 
         linear = Conv1D if module.splits["weight"].transposed else nn.Linear
         kind = nn.Embedding if isinstance(module, nn.Embedding) else linear
-    stand_in, parameters = object.__new__(kind), _OnDemand(module._parameters, partial(_whole, module))
-    children = _OnDemand(module._modules, lambda name: _stand_in(module.get_submodule(name), made))
+    stand_in, parameters = object.__new__(kind), _OnDemand(module._parameters, partial(whole, module))
+    children = _OnDemand(module._modules, lambda name: _stand_in(module.get_submodule(name), whole, made))
     vars(stand_in).update(vars(module), _parameters=parameters, _modules=children)
     made.append((module, parameters))
     return stand_in
 
 
-def _whole(module: nn.Module, name: str) -> nn.Parameter:
-    shard, split = getattr(module, name), split_of(module, name)
-    if shard.is_meta:
-        whole = nn.Parameter(torch.empty(dense_shape(shard, split), dtype=shard.dtype, device="meta"), False)
-    else:
-        whole = nn.Parameter(to_dense(shard, split), False)
+def _blank(module: nn.Module, name: str) -> Tensor:
+    shard = getattr(module, name)
+    return torch.empty(dense_shape(shard, split_of(module, name)), dtype=shard.dtype, device="meta")
+
+
+def _whole(module: nn.Module, name: str) -> Tensor:
+    shard = getattr(module, name)
+    whole = nn.Parameter(_blank(module, name) if shard.is_meta else to_dense(shard, split_of(module, name)), False)
     setattr(whole, INITIALISED, getattr(shard, INITIALISED, False))
     return whole
 
@@ -62,7 +64,7 @@ class InitialisesAsDense(nn.Module):
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         made: list[tuple[nn.Module, _OnDemand]] = []
-        super()._init_weights(_stand_in(module, made))  # type: ignore[misc]
+        super()._init_weights(_stand_in(module, _whole, made))  # type: ignore[misc]
         for owner, parameters in made:
             for name in sorted(parameters.read):
                 shard, whole = getattr(owner, name), parameters[name].detach().contiguous()
@@ -73,25 +75,31 @@ class InitialisesAsDense(nn.Module):
                 local(shard).copy_(local(shard_like(whole, owner, name)))
 
     def _is_tied_head(self: Any, owner: nn.Module, weight: Tensor) -> bool:
-        """A dense model is tied after it is initialised, and so keeps the embedding's values, with their padding row."""
+        """A dense model is tied after it is initialised, and keeps the embedding's values, with their padding row."""
         return owner is self.get_output_embeddings() and weight is getattr(self.get_input_embeddings(), "weight", None)
 
 
 def computed_buffers(model: Any, module: nn.Module, names: list[str], device: torch.device | str) -> dict[str, Tensor]:
     """Those of the module's buffers that `model`, a Hugging Face one, knows how to compute. Nothing is changed."""
-    buffers = {name: getattr(module, name) for name in names}
-    marks = {name: torch.full(b.shape, -1, dtype=b.dtype, device=device) for name, b in buffers.items()}
-    blank, unused = object.__new__(type(module)), partial(torch.empty, device="meta")
-    parameters = {name: p if p is None else unused(p.shape) for name, p in module._parameters.items()}
-    vars(blank).update(vars(module), _parameters=parameters, _buffers={n: mark.clone() for n, mark in marks.items()})
+    buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+    marks = {name: torch.full(buffers[name].shape, -1, dtype=buffers[name].dtype, device=device) for name in names}
+    blank = _stand_in(module, _blank, [])
+    vars(blank)["_buffers"] = {n: marks[n].clone() if n in marks else b.to("meta") for n, b in buffers.items()}
     model._init_weights(blank)
     return {name: getattr(blank, name) for name, mark in marks.items() if not torch.equal(getattr(blank, name), mark)}
+
+
+def without_modules(model: Any) -> Any:
+    """As much of a Hugging Face model as computes buffers. A part that held the model would keep its memory alive."""
+    bare = object.__new__(type(model))
+    vars(bare).update(vars(nn.Module()), config=model.config)
+    return bare
 
 
 class KeepsBuffers(nn.Module):
     """For a module with buffers that no checkpoint holds. `to_empty` would leave them as stray memory for good."""
 
-    tp_model: list[Any]  # the Hugging Face model around it. In a list, so that it does not count as a child.
+    tp_model: Any  # the Hugging Face model around it, `without_modules`
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         blank = [
@@ -99,8 +107,6 @@ class KeepsBuffers(nn.Module):
         ]
         super()._apply(*args, **kwargs)
         if filled := [name for name in blank if not getattr(self, name).is_meta]:
-            for name, value in computed_buffers(
-                self.tp_model[0], self, filled, getattr(self, filled[0]).device
-            ).items():
+            for name, value in computed_buffers(self.tp_model, self, filled, getattr(self, filled[0]).device).items():
                 setattr(self, name, value)
         return self

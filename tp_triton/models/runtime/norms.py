@@ -21,7 +21,8 @@ class FusedNorm(ReplicatedLeaf):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not unless("norm", self.tp_obstacle()):
             return super().forward(*args, **kwargs)
-        weights = Norm(*[None if tensor is None else self.tp_local(tensor) for tensor in self.tp_tensors()])
+        weight, bias = self.tp_tensors()
+        weights = Norm(self.tp_local(weight), None if bias is None else self.tp_local(bias))
         return norm.norm(args[0], weights, self.tp_settings(self.tp_dtype(args[0].dtype, args[0].device)))[0]
 
     def tp_obstacle(self) -> str | None:

@@ -67,7 +67,7 @@ def _converted(
     state: dict[str, Any], optimizer: Optimizer, models: Iterable[nn.Module], convert: Callable[..., Any]
 ) -> dict[str, Any]:
     """`state`, with `convert(tensor, the parameter's module, its name there)` in place of each parameter's tensors."""
-    owners = {}
+    owners: dict[int, tuple[nn.Module, str]] = {}
     for model in models:
         reshard(model)
         for module in model.modules():
