@@ -157,7 +157,9 @@ def test_the_estimate_follows_what_a_layer_runs(mesh, family, options, tmp_path)
     assert {choice.layer for choice in trace.schedules} >= set(shard.layers()[1:])
     assert estimates.bytes_per_layer(shard, 63) == sent
     assert estimates.memory(shard, 63)["layer_weights"] == weights
-    assert estimates.memory(shard, 63)["layer_saved"] == pytest.approx(saved, rel=0.05)
+    # It leaves out the softmax's statistics, and copies of a rank's 2 heads: three in NeoX's attention, one to pad.
+    copies = 3 if family == "gpt_neox" else 1 if options else 0
+    assert estimates.memory(shard, 63)["layer_saved"] + copies * 63 * 128 * 4 == pytest.approx(saved, rel=0.02)
 
 
 @pytest.mark.fallback

@@ -139,7 +139,7 @@ def test_an_adapter_that_peft_loaded_onto_a_meta_model_is_never_reset(mesh, opti
 def test_buffers_are_right_after_to_empty(mesh, tmp_path):
     save_dense(dense := build("qwen2"), tmp_path, mesh)
     ours = tp.load_pretrained(on_meta(mesh, "qwen2").to_empty(device=DEVICE), tmp_path)
-    assert_close(ours.model.rotary_emb.inv_freq.tolist(), [1, 0.1, 0.01, 0.001])
+    assert_close(ours.model.rotary_emb.inv_freq.tolist(), [1.0, 0.1, 0.01, 0.001])
     assert_step_as_dense(ours, dense, batch())
 
 
@@ -148,7 +148,7 @@ def test_bad_input_is_named_on_every_rank(mesh, tmp_path):
     save_dense(build("llama"), base, mesh)
     save_dense(adapted(build("llama")), lora, mesh)
     for name, changes in dict(deeper=dict(num_hidden_layers=3), shallower=dict(num_hidden_layers=1)).items():
-        save_dense(adapted(build("llama", **changes)), tmp_path / name, mesh)
+        save_dense(adapted(build("llama", **changes), target_modules=["q_proj"]), tmp_path / name, mesh)
     save_dense(adapted(build("llama", intermediate_size=40)), tmp_path / "wider", mesh)
     for source, options, error, cause in [
         (tmp_path / "absent", {}, OSError, "no folder"),
@@ -159,7 +159,7 @@ def test_bad_input_is_named_on_every_rank(mesh, tmp_path):
         (base, dict(model_class=transformers.GPT2Model), ValueError, "GPT2Model cannot be built.*llama"),
         (base, dict(adapter=base), OSError, "no adapter_config.json"),
         (base, dict(adapter=tmp_path / "deeper"), ValueError, "no place for.*layers.2"),
-        (base, dict(adapter=tmp_path / "shallower"), ValueError, "lacks 14 tensors"),
+        (base, dict(adapter=tmp_path / "shallower"), ValueError, "lacks 2 tensors"),
         (base, dict(adapter=tmp_path / "wider"), ValueError, r"has shape \[40, 3\] in .*wider"),
     ]:
         with pytest.raises(error, match=cause):

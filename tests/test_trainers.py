@@ -125,6 +125,28 @@ def test_lora_and_sft_train_save_and_resume_as_dense(mesh, make, lora, groups, t
     assert_close(loaded(**batch()).logits, dense.model(**batch()).logits)
 
 
+@pytest.mark.parametrize(
+    ("make", "lora", "groups"),
+    [(trainer_for, False, 1), (trainer_for, True, 2), (sft_trainer_for, False, 2), (sft_trainer_for, True, 1)],
+)
+def test_the_fused_loss_and_sequence_parallelism(mesh, make, lora, groups, tmp_path):
+    if make is sft_trainer_for:
+        pytest.importorskip("trl")
+    start = adapted(build("qwen2")) if lora else build("qwen2")
+    with alone():
+        dense = make(copy.deepcopy(start), own(tmp_path), max_steps=2)
+        steps, evaluated = history(dense), dense.evaluate()
+    with launched(), tp.explain() as trace:
+        ours = make(shard(start, mesh, groups, sequence_parallel=True, fused_loss=True), tmp_path, groups, max_steps=2)
+        for mine, theirs in zip(history(ours), steps, strict=True):
+            assert_close((mine["loss"], mine["grad_norm"]), (theirs["loss"], theirs["grad_norm"]))
+        if groups == 1 or make is sft_trainer_for:  # otherwise the last batch is padded
+            assert_close(ours.evaluate()["eval_loss"], evaluated["eval_loss"])
+    assert_close(tp.full_state_dict(ours.model), dict(dense.model.state_dict()))
+    assert "reduce_scatter" in {event.kind for event in trace.collectives}
+    assert any("loss" in choice.layer for choice in trace.schedules), trace.unfused
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(TRAIN)
@@ -142,8 +164,12 @@ def masking(rows):
         dict(collator=masking, dataloader_num_workers=1, dataloader_multiprocessing_context="fork"),
         dict(eval_strategy="steps", eval_steps=1, save_steps=1, load_best_model_at_end=True, greater_is_better=True),
         dict(label_smoothing_factor=0.1, neftune_noise_alpha=5, max_grad_norm=0.0),
+        *[
+            dict(optim=name, learning_rate=1e-3, optim_args="eps=0.001")
+            for name in ("adamw_torch", "sgd", "adagrad", "rmsprop")
+        ],
     ],
-    ids=["stream", "workers", "best", "noise"],
+    ids=["stream", "workers", "best", "noise", "adamw", "sgd", "adagrad", "rmsprop"],
 )
 def test_training_arguments(mesh, options, tmp_path):
     start, options = build("gpt2", num_hidden_layers=1), options | dict(max_steps=2)
@@ -191,6 +217,7 @@ def test_what_would_train_wrongly_is_refused_and_no_class_is_patched(mesh, tmp_p
         before = [dict(vars(kind)) for kind in classes]
         for sharded, options, cause in [
             (model, dict(fsdp=True), "fsdp does not work.*fully_shard"),
+            (model, dict(optim="adafactor"), "optim='adafactor'.*adamw_torch"),
             (model, dict(save_on_each_node=True), "save_on_each_node"),
             (model, dict(average_tokens_across_devices=False), "average_tokens_across_devices"),
             (model, dict(accelerator_config=dict(dispatch_batches=True)), "dispatch_batches"),

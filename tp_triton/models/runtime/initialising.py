@@ -53,7 +53,9 @@ def _blank(module: nn.Module, name: str) -> Tensor:
 
 def _whole(module: nn.Module, name: str) -> Tensor:
     shard = getattr(module, name)
-    whole = nn.Parameter(_blank(module, name) if shard.is_meta else to_dense(shard, split_of(module, name)), False)
+    whole = nn.Parameter(
+        _blank(module, name) if shard.is_meta else to_dense(shard, split_of(module, name)).clone(), False
+    )
     setattr(whole, INITIALISED, getattr(shard, INITIALISED, False))
     return whole
 

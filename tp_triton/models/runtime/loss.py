@@ -24,14 +24,14 @@ class FusedLoss(nn.Module):
 
     config: Any
     tp_model_class: Any  # the dense model's
-    tp_head: str
+    tp_head = ""  # none in a new instance of the class, which is dense
     tp_labels: int  # their place among the arguments
     tp_softcap: str | None  # as in `Family`
     tp_divisor: str | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        labels = args[self.tp_labels] if self.tp_labels < len(args) else kwargs.get("labels")
-        if labels is None or not self.training:
+        fuses = self.tp_head and self.training
+        if not fuses or (args[self.tp_labels] if self.tp_labels < len(args) else kwargs.get("labels")) is None:
             return super().forward(*args, **kwargs)
         asked, kwargs = kwargs.get("return_dict"), kwargs | {"return_dict": True}
         hidden: list[Tensor] = []

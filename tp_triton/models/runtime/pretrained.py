@@ -1,5 +1,6 @@
 """What `parallelize` adds to a Hugging Face model as a whole."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,21 @@ class SavedTogether(nn.Module):
         """Refused before it makes a repository that it could not fill."""
         self.tp_refuse("push_to_hub", "call tp_triton.save_pretrained(model, folder), and upload that folder")
         return super().push_to_hub(*args, **kwargs)  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.tp_refuse("pickling, as in torch.save(model),", "call tp_triton.save_pretrained(model, folder)")
+        return super().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        """Python would copy by way of `__reduce_ex__`."""
+        new = object.__new__(type(self))
+        new.__setstate__(self.__getstate__())
+        return new
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        memo[id(self)] = new = object.__new__(type(self))
+        new.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return new
 
     def tp_refuse(self, what: str, remedy: str) -> None:
         if self.tp_group is not None:

@@ -38,12 +38,13 @@ class SequenceParallel(nn.Module):
     """
 
     config: Any
-    tp_layers: str
+    tp_layers = ""  # none in a new instance of the class, which is dense
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ids, embedded = args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         shape = ids.shape if isinstance(ids, Tensor) else embedded.shape[:-1] if isinstance(embedded, Tensor) else ()
-        if len(shape) > 1 and shape[-1] > 1 and unless("slices between layers", self.tp_needs_whole(kwargs)):
+        long = self.tp_layers and len(shape) > 1 and shape[-1] > 1
+        if long and unless("slices between layers", self.tp_needs_whole(kwargs)):
             kwargs = kwargs | {"tp_batch": Batch(prod(shape[:-1]), shape[-1])}
         return super().forward(*args, **kwargs)
 

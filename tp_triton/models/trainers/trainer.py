@@ -14,6 +14,8 @@ from tp_triton.models.runtime.pretrained import SavedTogether
 from tp_triton.models.trainers import layout, state
 from tp_triton.models.trainers.accelerator import gather_once
 
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+
 
 def adopt(trainer: Any, mesh: DeviceMesh | None) -> None:
     """While `trainer` is being built, before it has an accelerator."""
@@ -65,6 +67,12 @@ class ShardedTrainer:
             super()._move_model_to_device(model, device)  # type: ignore[misc]
 
     def create_optimizer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = self.optimizer is None and self.optimizer_cls_and_kwargs is None
+        if chosen and self.tp_mesh and self.args.optim not in _OPTIMIZERS:
+            raise ValueError(
+                f"optim={self.args.optim.value!r} is not known to update DTensors rightly: choose from {_OPTIMIZERS}, "
+                "or give the trainer an optimizer of your own"
+            )
         state.reshard(self.model)
         return super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
 
