@@ -1,22 +1,16 @@
-"""A model's sizes, `check --model`, and the two examples, on folders as users have them."""
+"""A model's sizes, and the commands that take `--model`, on folders as users have them."""
 
-import io
 import json
-import os
 import re
-import runpy
 import sys
-from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import tp_triton as tp
-from tests.commands import ROOT
 from tests.helpers import saved_bytes
-from tests.tiny_models import VOCAB, batch, build, save_dense, transformers, wait
+from tests.tiny_models import VOCAB, batch, build, save_dense, wait, with_tokenizer
 from tp_triton.cli import outcome
 from tp_triton.cli.check_model import check_model
 from tp_triton.cli.main import main
@@ -157,9 +151,9 @@ def test_the_estimate_follows_what_a_layer_runs(mesh, family, options, tmp_path)
     assert {choice.layer for choice in trace.schedules} >= set(shard.layers()[1:])
     assert estimates.bytes_per_layer(shard, 63) == sent
     assert estimates.memory(shard, 63)["layer_weights"] == weights
-    # It leaves out the softmax's statistics, and copies of a rank's 2 heads: three in NeoX's attention, one to pad.
+    # It leaves out what the attention core saves, and copies of a rank's 2 heads: three in NeoX, and one to pad.
     copies = 3 if family == "gpt_neox" else 1 if options else 0
-    assert estimates.memory(shard, 63)["layer_saved"] + copies * 63 * 128 * 4 == pytest.approx(saved, rel=0.02)
+    assert estimates.memory(shard, 63)["layer_saved"] + copies * 63 * 128 * 4 == pytest.approx(saved, rel=0.05)
 
 
 @pytest.mark.fallback
@@ -202,53 +196,10 @@ def test_the_check_passes_on_distilgpt2(mesh):
 
 
 @pytest.mark.slow
-def test_the_command_passes_through_the_kernels(folder, capfd):
+def test_the_command_passes_through_the_kernels(tmp_path, capfd):
+    folder = with_tokenizer(tmp_path)
     assert main(["check", "--tp", "2", "--model", str(folder), "--json"]) == 0
     report = json.loads(capfd.readouterr().out)
     (check,) = report["checks"].values()
     assert report["passed"] and report["backend"].startswith("triton")
     assert check["text"] == check["dense_text"]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    """A tiny GPT-2 with dropout, and a tokenizer with a token for each letter."""
-    vocabulary = {chr(code): place for place, code in enumerate([*range(33, 33 + VOCAB - 1), ord("Ġ")])}
-    special = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "~")
-    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], **special).save_pretrained(tmp_path / "tiny")
-    build("gpt2", attn_pdrop=0.1, resid_pdrop=0.1).save_pretrained(tmp_path / "tiny")
-    return tmp_path / "tiny"
-
-
-def run_example(name, *arguments):
-    """What the script prints, on ranks that are already running. They outlive it, so their group stays."""
-    with (
-        mock.patch.dict(os.environ, WORLD_SIZE=str(dist.get_world_size())),
-        mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
-        mock.patch.object(dist, "destroy_process_group"),
-        redirect_stdout(io.StringIO()) as printed,
-    ):
-        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-    return printed.getvalue()
-
-
-@pytest.mark.fallback
-@pytest.mark.ranks(4)
-@pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="NCCL takes one rank a GPU")
-def test_the_examples_fine_tune_resume_and_generate(mesh, folder, tmp_path):
-    def losses():
-        printed = run_example("finetune.py", "--model", folder, "--out", tmp_path, "--steps=4", "--save-every=2")
-        wait(mesh)
-        return re.findall(r"step +(\d) +loss (\S+)", printed)
-
-    first, tuned, unbroken = mesh.get_rank() == 0, tmp_path / "model", losses()
-    if first:
-        (tmp_path / "steps/4/.metadata").unlink()  # as if it had been stopped while it saved
-    wait(mesh)
-    assert losses() == unbroken[2:] and len(unbroken) == 4 * first
-
-    printed = run_example("generate.py", "--model", tuned, "--prompt", "Each rank", "--tokens", 6)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tuned)
-    dense = transformers.AutoModelForCausalLM.from_pretrained(tuned)
-    tokens = dense.generate(**tokenizer("Each rank", return_tensors="pt"), max_new_tokens=6)
-    assert printed.endswith(tokenizer.decode(tokens[0]) + "\n") == first

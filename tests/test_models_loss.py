@@ -98,6 +98,5 @@ def test_a_step_peaks_at_a_fifth_of_the_dense_models(mesh):
     mine = peak(ours)
     if mesh.get_local_rank() == 0:
         theirs = peak(dense)
-        print(mine, theirs)
         assert theirs > 2 * 4096 * 32001 * 4  # the logits and their softmax
         assert mine <= 0.2 * theirs

@@ -137,3 +137,12 @@ def save_dense(model, folder, mesh, **options):
     if mesh.get_local_rank() == 0:
         model.save_pretrained(folder, **options)
     wait(mesh)
+
+
+def with_tokenizer(parent):
+    """The folder of a tiny GPT-2 with dropout, and a tokenizer with a token for each letter."""
+    vocabulary = {chr(code): place for place, code in enumerate([*range(33, 33 + VOCAB - 1), ord("Ġ")])}
+    special = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "~")
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], **special).save_pretrained(parent / "tiny")
+    build("gpt2", attn_pdrop=0.1, resid_pdrop=0.1).save_pretrained(parent / "tiny")
+    return parent / "tiny"
