@@ -9,7 +9,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoTokenizer, Trainer, TrainingArguments, default_data_collator
 from transformers.trainer_utils import get_last_checkpoint
 
 import tp_triton as tp
@@ -36,7 +36,7 @@ def main() -> None:
         logging_steps=1,
         use_cpu=device == "cpu",
     )
-    trainer = Trainer(model, settings, train_dataset=rows, processing_class=tokenizer)
+    trainer = Trainer(model, settings, default_data_collator, rows, processing_class=tokenizer)
     trainer.train(get_last_checkpoint(arguments.out) if os.path.isdir(arguments.out) else None)
     trainer.save_model()  # an ordinary checkpoint, which plain transformers loads
     dist.destroy_process_group()
