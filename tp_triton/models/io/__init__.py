@@ -1,3 +1,3 @@
-"""Hugging Face checkpoints into a sharded model (`load`, `files`), and out of it (`save`, `commit`). Only safetensors
-files are read.
+"""Hugging Face checkpoints into a sharded model (`config`, `files`, `adapter`, `load`), and out of it (`save`,
+`shards`, `commit`). `together` makes a failure on one rank raise on all. Only safetensors files are read.
 """
