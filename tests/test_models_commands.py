@@ -12,7 +12,7 @@ import tp_triton as tp
 from tests.helpers import saved_bytes
 from tests.tiny_models import VOCAB, batch, build, save_dense, wait, with_tokenizer
 from tp_triton.cli import outcome
-from tp_triton.cli.check_model import check_model
+from tp_triton.cli.check_model import check_model, in_float64
 from tp_triton.cli.main import main
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.kernels.device import card_of
@@ -186,11 +186,28 @@ def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, option
     assert len(trace.gemms) > 15
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+def test_the_checks_reference_has_no_step_in_fp32(family):
+    """A central difference this narrow would be all noise after one rounding to fp32."""
+    exact, step = in_float64(build(family).eval()), 1e-7
+    ids, weight = batch()["input_ids"], exact.get_input_embeddings().weight
+    exact(ids, labels=ids).loss.backward()
+    losses, direction = [], weight.grad / weight.grad.norm()
+    with torch.no_grad():
+        for move in (step, -2 * step):
+            weight += move * direction
+            losses.append(exact(ids, labels=ids).loss.item())
+    assert (losses[0] - losses[1]) / (2 * step) == pytest.approx(weight.grad.norm().item(), rel=1e-6)
+
+
 @pytest.mark.hub
 @pytest.mark.fallback
-def test_the_check_passes_on_distilgpt2(mesh):
+@pytest.mark.parametrize(
+    "options", [Options(), Options(sequence_parallel=True, fused_loss=True)], ids=["plain", "both"]
+)
+def test_the_check_passes_on_distilgpt2(mesh, options):
     """Through the interpreter this takes minutes, so there the command is given a tiny model."""
-    check = check_model("distilbert/distilgpt2", mesh, torch.float32)
+    check = check_model("distilbert/distilgpt2", mesh, torch.float32, options)
     assert check["passed"] and check["text"] == check["dense_text"]
     assert max(check["weights"]["ranks"]) < 0.6 * check["weights"]["dense"]
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
 
 import tp_triton as tp
 from tp_triton.cli import outcome
@@ -25,6 +26,8 @@ from tp_triton.nn import reference
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
 
 _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
+# One short sequence has so few independent errors that PyTorch at two splits can fail the rule against itself.
+_TRAINING_ROWS = 8
 
 
 def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Options = DEFAULTS) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
     # Ours goes the way of a model too large for one device, and the dense one by transformers' own.
     ours = tp.from_pretrained(name, mesh, dtype=dtype, **options._asdict())
     dense = class_of(ours.config).from_pretrained(name, dtype=dtype).to(mesh.device_type)
-    exact, sizes = copy.deepcopy(dense).double(), model_sizes(name)
+    exact, sizes = in_float64(dense), model_sizes(name)
     tokenizer, inputs = _inputs(name, dense)
     pattern, style = family_of(dense.config).mlp
     owner = dense.base_model.get_submodule(pattern.replace("*", "0"))
@@ -57,16 +60,49 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
             noise = (plain - truth).abs().max().item()
             verdicts["greedy text"] = _judge_tokens(exact, tokens["text"], tokens["dense_text"], noise)
     with tp.explain() as step:
-        found = _step(ours, inputs)
-    verdicts |= reference.judge_all(found, _step(dense, inputs), _step(exact, precise), dtype)
+        loss = _step(ours, inputs)
+    found = loss | reference.gradients(ours)
+    theirs = [_step(model, given) | reference.gradients(model) for model, given in ((dense, inputs), (exact, precise))]
+    verdicts |= reference.judge_all(found, theirs[0], theirs[1], dtype)
     verdicts = _first_mlp(owner, style, sizes, seen[-1], mesh) | verdicts
     decoded = {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
     phases = {"forward": trace.collectives, "training step": step.collectives}
     return outcome.gather(mesh, verdicts, ours, dense, **phases) | decoded
 
 
+def in_float64(model: Any) -> Any:
+    """A copy that stays in float64, though transformers casts to fp32 in its norms, its softmax and its loss.
+
+    With those casts the reference would share PyTorch's rounding errors, and ours would count as the larger.
+    """
+    exact = copy.deepcopy(model).double()
+    forward = exact.forward
+
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        with _Float64ForFloat32():
+            return forward(*args, **kwargs)
+
+    exact.forward = widened
+    return exact
+
+
+class _Float64ForFloat32(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        function = Tensor.double if function is Tensor.float else function
+        return function(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
+
+
 def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Every gradient: of a language model's loss, or of a seeded weighting of another model's outputs."""
+    """Backward from a language model's loss, which it returns, or from a seeded weighting of another's outputs."""
+    if (ids := inputs.get("input_ids")) is not None:
+        shape, generator = (_TRAINING_ROWS - 1, ids.shape[1]), torch.Generator().manual_seed(1)
+        inputs = {
+            "input_ids": torch.cat([ids, torch.randint(model.config.vocab_size, shape, generator=generator).to(ids)])
+        }
+        model.config.pad_token_id = model.config.pad_token_id or 0  # a decoder classifies no batch without one
     model.zero_grad()
     model.training = True  # for the fused loss. Its modules stay in evaluation mode, so there is no dropout.
     if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")):
@@ -78,7 +114,7 @@ def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         loss = sum((y * torch.randn(y.shape, generator=generator).sign().to(y)).sum() for y in outputs)
     loss.backward()
     model.training = False
-    return found | reference.gradients(model)
+    return found
 
 
 def _inputs(name: str, model: Any) -> tuple[Any, dict[str, Tensor]]:

@@ -42,7 +42,9 @@ class SequenceParallel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ids, embedded = args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
-        shape = ids.shape if isinstance(ids, Tensor) else embedded.shape[:-1] if isinstance(embedded, Tensor) else ()
+        shape = (
+            [*ids.shape] if isinstance(ids, Tensor) else [*embedded.shape[:-1]] if isinstance(embedded, Tensor) else []
+        )
         long = self.tp_layers and len(shape) > 1 and shape[-1] > 1
         if long and unless("slices between layers", self.tp_needs_whole(kwargs)):
             kwargs = kwargs | {"tp_batch": Batch(prod(shape[:-1]), shape[-1])}
