@@ -105,3 +105,15 @@ def test_a_model_gives_the_same_as_its_sizes(capsys, tmp_path):
     held = by_name["memory_bytes"]
     assert held["model_weights"] == 30 * by_size["memory_bytes"]["layer_weights"] + 49152 // 4 * 576 * 2
     assert "9 heads leave 1 of the 4 ranks idle in attention." in by_name["warnings"]
+
+
+def test_a_models_options_change_its_memory_and_its_schedule(capsys, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | dict(num_attention_heads=8, head_dim=72)))
+    plain = report(capsys, f"--model {tmp_path} --tp 4")
+    chosen = report(capsys, f"--model {tmp_path} --tp 4 --sequence-parallel --fused-loss --chunks 4")
+    assert plain["memory_bytes"]["logits"] == 8192 * 49152 * 4
+    assert chosen["memory_bytes"]["logits"] == 640 * 49152 // 4 * 2  # a chunk: the hidden size, in whole tiles
+    assert chosen["memory_bytes"]["layer_saved"] < 0.7 * plain["memory_bytes"]["layer_saved"]
+    assert chosen["modelled"]["chunks"] == [2048] * 4
+    wider = report(capsys, f"--model {tmp_path} --tp 4 --reduce-dtype fp32")
+    assert wider["bytes_per_layer"] == 2 * plain["bytes_per_layer"]
