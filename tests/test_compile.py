@@ -20,8 +20,10 @@ from tests.helpers import (
 )
 from tests.test_mlp import integer_pair
 from tp_triton.nn import reference
-from tp_triton.ops import column, flat
+from tp_triton.ops import column, flat, norm
+from tp_triton.ops.add_norm import add_norm
 from tp_triton.ops.parallel import Parallel
+from tp_triton.ops.tensors import Norm
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -120,9 +122,12 @@ def test_opcheck_on_every_op(mesh):
             return op(*arguments, **(keywords or {}))
 
     model, q, ops = Model(mesh), randn(1, 2, 4, 8), torch.ops.tp_triton
+    norming = norm.Settings("", False, 1e-5, False, False, q.dtype)
     with Record():
         model(torch.randint(11, (2, 6)).to(DEVICE)).backward()
         seeded = [q, q + 1, q + 2, None], [True, True, True, False], torch.tensor([1]), 0.5, True
+        add_norm(q.clone().requires_grad_(), q, Norm(q[0, 0, 0], None), norming)[0].sum().backward()
+        ops.compare.ordered([q], model.head.group, "a call", "q")
         ops.seeded_attention_backward(ops.seeded_attention(*seeded), *seeded)
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tp_triton::")}
     assert {op.name().removesuffix(".ordered") for op in calls} == {name.removesuffix(".ordered") for name in defined}

@@ -40,7 +40,7 @@ def our_loss(head, target, function=tp.linear_cross_entropy, **options):
 
 def dense_loss(dense, target, ranks=1, after=lambda logits: logits, softcap=None, **options):
     def loss(x):
-        logits = after(reference._columns(x, [dense], ranks)[0])
+        logits = after(reference.by_columns(x, [dense], ranks)[0])
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
         value = F.cross_entropy(logits.reshape(-1, logits.shape[-1]), target.flatten().long(), **options)

@@ -67,10 +67,10 @@ def held(model):
     return [id(tensor) for tensors in (model.parameters(), *lists) for tensor in tensors]
 
 
-def in_two_threads(model, inside, call):
-    """Both threads stop inside the forward of `inside`, and the first to enter is the first to leave."""
-    base, before = type(inside).__bases__[-1], held(model)
-    forward, gates, arrived = base.forward, [], threading.Semaphore(0)
+def in_two_threads(model, inside, call, method="forward"):
+    """Both threads stop inside that method of `inside`, and the first to enter is the first to leave."""
+    base, before = [kind for kind in type(inside).__mro__[:-2] if method in vars(kind)][-1], held(model)
+    forward, gates, arrived = getattr(base, method), [], threading.Semaphore(0)
 
     def stopping(self, *args, **kwargs):
         if self is inside:
@@ -80,7 +80,7 @@ def in_two_threads(model, inside, call):
         return forward(self, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as threads:
-        patch.setattr(base, "forward", stopping)
+        patch.setattr(base, method, stopping)
         futures = []
         for _ in range(2):
             futures.append(threads.submit(torch.no_grad()(call)))
@@ -95,7 +95,7 @@ def in_two_threads(model, inside, call):
 
 def test_two_threads_leave_a_llama_that_still_trains(mesh):
     ours, dense = pair(mesh, "llama")
-    logits = in_two_threads(ours, ours.model.norm, lambda: ours(**batch()).logits)
+    logits = in_two_threads(ours, ours.model.norm, lambda: ours(**batch()).logits, "tp_tensors")
     assert_close(logits, [dense(**batch()).logits] * 2)
     assert_step_as_dense(ours, dense, batch())
 

@@ -156,10 +156,12 @@ def lightning_run(start, folder, groups=None, resume=None, one_file=False):
 @pytest.mark.parametrize(("family", "groups", "one_file"), [("llama", 1, False), ("gpt2", 2, False), ("gpt2", 1, True)])
 def test_lightning_trains_validates_saves_and_resumes(mesh, family, groups, one_file, tmp_path):
     pytest.importorskip("lightning")
-    start = build(family)
+    sizes = dict(n_inner=40) if one_file and torch.__version__ < "2.14" else {}  # docs/trainers.md has the limit
+    start = build(family, **sizes)
     with alone():
         steps, validated, weights = lightning_run(start, tmp_path / f"dense{mesh.get_rank()}")
     with launched():
         assert_close(lightning_run(start, tmp_path, groups, one_file=one_file), (steps, validated, weights))
-        resumed = lightning_run(build(family), tmp_path / "again", 3 - groups, tmp_path / "epoch=0.ckpt", one_file)
+        blank = build(family, **sizes)
+        resumed = lightning_run(blank, tmp_path / "again", 3 - groups, tmp_path / "epoch=0.ckpt", one_file)
     assert_close(resumed, (steps[6:], validated[1:], weights))

@@ -125,6 +125,12 @@ def constant_when_compiled(function: Callable[[], bool]) -> Callable[[], bool]:
 
 
 @constant_when_compiled
+def exporting() -> bool:
+    """In torch 2.11, Dynamo takes a traced call of `is_exporting` to be true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
 def compiling_a_checkpoint() -> bool:
     """Whether Dynamo is tracing the inside of `torch.utils.checkpoint`."""
     tracing = sys.modules.get("torch._dynamo.symbolic_convert")

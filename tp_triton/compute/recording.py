@@ -130,8 +130,10 @@ class Recording(private.Watcher):
             self.give_up()
 
     def _root_of(self, tensor: Tensor) -> int | None:
+        if not tensor.numel():  # it has no address
+            return next((number for number, root in enumerate(self._roots) if root is tensor), None)
         address = tensor.data_ptr()
-        return next((root for root, span in enumerate(self._spans) if tensor.numel() and address in span), None)
+        return next((root for root, span in enumerate(self._spans) if address in span), None)
 
     def _place(self, tensor: Tensor) -> _Place:
         if self._failed or (number := self._root_of(tensor)) is None or self._roots[number].dtype != tensor.dtype:

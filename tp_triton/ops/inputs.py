@@ -28,7 +28,7 @@ def compare_first_calls(group: str, what: str, inputs: Mapping[str, Any], calls:
     """
     if torch.compiler.is_compiling():
         tensors = _comparable(inputs)
-        if tensors and not (torch.compiler.is_exporting() or private.compiling_a_checkpoint()):
+        if tensors and not (private.exporting() or private.compiling_a_checkpoint()):
             _OP(list(tensors.values()), group, what, "\n".join(tensors))
     elif (calls.get(what, 0) < FIRST_CALLS or debugging()) and not private.transforming():
         _compare(group, what, _comparable(inputs), calls)

@@ -1,6 +1,5 @@
 """What `parallelize` adds to a Hugging Face model as a whole."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from tp_triton.comm.groups import link_named
+from tp_triton.nn.callers import callers
 from tp_triton.nn.linear import ColumnParallelLinear
 from tp_triton.ops.dropout import default_generator
 
@@ -29,19 +29,10 @@ class SavedTogether(nn.Module):
         return super().push_to_hub(*args, **kwargs)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self.tp_refuse("pickling, as in torch.save(model),", "call tp_triton.save_pretrained(model, folder)")
+        """Copies come this way too. A `__deepcopy__` would also answer for wrappers that pass attributes on."""
+        if next(callers()).f_globals.get("__name__") != "copy":
+            self.tp_refuse("pickling, as in torch.save(model),", "call tp_triton.save_pretrained(model, folder)")
         return super().__reduce_ex__(protocol)
-
-    def __copy__(self) -> Any:
-        """Python would copy by way of `__reduce_ex__`."""
-        new = object.__new__(type(self))
-        new.__setstate__(self.__getstate__())
-        return new
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        memo[id(self)] = new = object.__new__(type(self))
-        new.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return new
 
     def tp_refuse(self, what: str, remedy: str) -> None:
         if self.tp_group is not None:
