@@ -29,8 +29,10 @@ def test_the_pass_rehearses(tmp_path):
     }  # fmt: skip
     document = results.load(tmp_path / "rehearsal-on-cpu.json")
     assert {outcome["suite"] for outcome in document["checks"]} == set(steps.PHASES)
-    assert {row["suite"] for row in document["rows"]} == {"gemm", "mlp", "layer", "decode", "overlap-emulated"}
-    assert all(row["after_tuning"] and "absent" not in row for row in document["rows"])
+    assert {row["suite"] for row in document["rows"]} == {
+        "gemm", "mlp", "layer", "decode", "overlap-emulated", "model-emulated"
+    }  # fmt: skip
+    assert all(row["after_tuning"] and not row.get("absent") for row in document["rows"])
     assert {name for row in document["rows"] for name in row["peers_us"]} == {
         "cublas", "eager", "compile", "cublaslt", "cublas+link"
     }  # fmt: skip

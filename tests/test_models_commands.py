@@ -152,7 +152,8 @@ def test_the_estimate_follows_what_a_layer_runs(mesh, family, options, tmp_path)
     assert estimates.bytes_per_layer(shard, 63) == sent
     assert estimates.memory(shard, 63)["layer_weights"] == weights
     # It leaves out what the attention core saves, and copies of a rank's 2 heads: three in NeoX, and one to pad.
-    copies = 3 if family == "gpt_neox" else 1 if options else 0
+    # Eager attention, which a soft cap may need, does not save its output, so there the padded copy is the only one.
+    copies = 3 if family == "gpt_neox" else 1 if options and model.config._attn_implementation != "eager" else 0
     assert estimates.memory(shard, 63)["layer_saved"] + copies * 63 * 128 * 4 == pytest.approx(saved, rel=0.05)
 
 
