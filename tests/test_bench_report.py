@@ -24,7 +24,8 @@ def test_the_report_adds_runs_up_and_marks_what_is_stale_or_partial(tmp_path):
     page, folder = tmp_path / "performance.md", tmp_path / "results"
     shutil.copy(results.ROOT / "docs/performance.md", page)
     report.rewrite(folder, page)
-    assert "No GPU figure exists" in page.read_text() and page.read_text().count("unmeasured") == len(summary.TARGETS)
+    assert "No GPU figure exists" in page.read_text()
+    assert page.read_text().count("| unmeasured |") == len((*summary.TARGETS, *summary.model_targets("model")))
 
     runs = [
         invented(tmp_path / "1.json", "decode", [0.5] * 21, source_hash="older"),

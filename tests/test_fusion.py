@@ -45,7 +45,9 @@ def test_the_same_rule_covers_a_parallelized_model(mesh):
         for part in (layer.self_attn.v_proj, layer.mlp.act_fn):
             part.register_forward_hook(lambda module, arguments, out: 2 * out)
     found = reasons(lambda: assert_step_as_dense(ours, dense, batch()))
-    assert found == [("Q, K and V", "v_proj has a hook"), ("mlp", "act_fn has a hook")]
+    assert found == [
+        ("layer", "self_attn.v_proj has a hook"), ("Q, K and V", "v_proj has a hook"), ("mlp", "act_fn has a hook")
+    ]  # fmt: skip
 
 
 @pytest.mark.parametrize("name", ["q_proj", "k_proj", "v_proj"])
@@ -58,7 +60,7 @@ def test_an_activation_on_one_projection_takes_effect_there_alone(mesh, name, kv
     def project(x, layers, ranks):
         return [layer(x).relu() if layer is getattr(dense.attn, name) else layer(x) for layer in layers]
 
-    with mock.patch.object(reference, "_columns", project):
+    with mock.patch.object(reference, "by_columns", project):
         expected = reference.results(dense, x, dy)
     torch.testing.assert_close(reference.results(ours, x, dy), expected)
 
