@@ -23,23 +23,31 @@ class Split:
     """A parameter of global `shape`, cut along `dim`, or whole on every rank if that is None.
 
     `shape` may expose a head axis that the dense model's `dense_shape` lacks, so that cuts fall between heads.
-    A `transposed` dense weight is stored `[in, out]`, as GPT-2 stores it.
+    A `transposed` dense weight is stored `[in, out]`, as GPT-2 stores it. With `sections`, the dense rows are several
+    tensors one after another, such as Q, K and V, and each index of the first axis holds that many rows of each.
     """
 
     shape: tuple[int, ...]
     dim: int | None = None
     dense_shape: tuple[int, ...] | None = None
     transposed: bool = False
+    sections: tuple[int, ...] = ()
     placements: tuple[Placement] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "placements", (Replicate() if self.dim is None else Shard(self.dim),))
 
     def from_dense(self, dense: Tensor) -> Tensor:
-        return (dense.T if self.transposed else dense).reshape(self.shape)
+        dense = dense.T if self.transposed else dense
+        if self.sections:
+            parts = dense.split([self.shape[0] * rows for rows in self.sections])
+            dense = torch.cat([part.unflatten(0, (self.shape[0], -1)) for part in parts], 1)
+        return dense.reshape(self.shape)
 
     def to_dense(self, whole: Tensor) -> Tensor:
         shape = self.dense_shape or self.shape
+        if self.sections:
+            whole = torch.cat([part.flatten(0, 1) for part in whole.split(list(self.sections), 1)])
         return whole.reshape(shape[::-1]).T.contiguous() if self.transposed else whole.reshape(shape)
 
     def slice(self, whole: Tensor, ranks: int, rank: int) -> Tensor:

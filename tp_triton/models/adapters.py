@@ -11,6 +11,10 @@ def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
+def base_of(layer: Any) -> Any:
+    return layer.base_layer if is_lora(layer) else layer
+
+
 def unwrapped(model: Any) -> Any:
     """The model that peft has wrapped, if it has."""
     return model.get_base_model() if from_peft(model) and hasattr(model, "get_base_model") else model
@@ -21,6 +25,11 @@ def check(model: nn.Module) -> None:
         for adapter, config in getattr(module, "peft_config", {}).items():
             if config.peft_type != "LORA":
                 raise ValueError(f"the adapter {adapter!r} is a {type(config).__name__}: only LoRA can be sharded")
+        if from_peft(module) and type(module).__name__ == "ParamWrapper":
+            raise ValueError(
+                f"{name} has an adapter on a bare parameter, as experts and routers have, which cannot be sharded: "
+                "list only linear layers, such as attention's, in target_modules"
+            )
         if from_peft(module):
             for variant in vars(module).get("lora_variant", {}).values():
                 raise ValueError(f"{name} uses {type(variant).__name__}: only plain LoRA can be sharded")

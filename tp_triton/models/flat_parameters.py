@@ -1,6 +1,6 @@
 """`dense_shapes=True`: takes the head axis off the parameters, where the cuts then still fall between heads."""
 
-from tp_triton.models.runtime.layers import Projection
+from tp_triton.models.runtime.layers import PackedColumn, Projection
 from tp_triton.models.surgery import Surgery
 from tp_triton.nn.base import ShardedLayer
 from tp_triton.sharding import Split
@@ -16,8 +16,10 @@ def apply(surgery: Surgery) -> None:
 
 def _obstacle(layer: ShardedLayer) -> str | None:
     weight = layer.splits["weight"]
-    if isinstance(layer, Projection) and layer.parts > 1 and layer.ranks > 1:
+    if isinstance(layer, Projection) and ((layer.parts > 1 and layer.ranks > 1) or layer.sections):
         return "it holds all of Q, then all of K, then all of V, so one cut of it does not fall between heads"
+    if isinstance(layer, PackedColumn):
+        return "it holds all of the gate and then all of what that gates, so one cut of it does not pair them"
     if weight.transposed:
         return "it is a Conv1D, whose weight is stored transposed"
     if weight.dense_shape and weight.dim is not None and (heads := weight.shape[weight.dim]) % layer.ranks:

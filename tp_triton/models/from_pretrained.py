@@ -8,7 +8,6 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.comm.groups import locate
-from tp_triton.models.families import family_of
 from tp_triton.models.io.adapter import read_adapter
 from tp_triton.models.io.config import on_meta, read_config
 from tp_triton.models.io.files import locate_checkpoint, read_index
@@ -50,8 +49,6 @@ def from_pretrained(
     locate(mesh)  # refuses what is not a mesh
     with failing_together(mesh, f"load {source}"):
         config = read_config(source)
-        if plan is None:  # before a long download
-            family_of(config)
         if getattr(config, "quantization_config", None):
             raise ValueError(f"{source} is quantized, and only unquantized weights can be loaded")
         asked = None if dtype in (None, "auto") else _dtype(dtype)

@@ -1,4 +1,4 @@
-"""`parallelize`: from a model and a plan to a checked list of changes, and then the changes."""
+"""`parallelize`: from a model and a plan to a style for each module, and a recipe for each Hugging Face model."""
 
 import zlib
 from collections.abc import Mapping
@@ -10,10 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tp_triton.comm import agreement
-from tp_triton.models import adapters, families, flat_parameters, fusing, styles, whole
+from tp_triton.comm.groups import locate
+from tp_triton.models import adapters, families
 from tp_triton.models.options import Options
-from tp_triton.models.plan import Style, join, matches, parse
-from tp_triton.models.surgery import Surgery
+from tp_triton.models.plan import HOW_TO_PLAN, Style, join, matches, parse
+from tp_triton.models.recipe import Recipe, of_family
+from tp_triton.models.recognition.trial import verified_recipe
+from tp_triton.models.shard import shard
 from tp_triton.nn.base import ParallelModule
 from tp_triton.nn.peft_guard import guard_against_late_adapters
 
@@ -37,9 +40,10 @@ def parallelize(
     model cannot honour, raises ValueError, and the model is then as it was.
 
     Args:
-        model: A Hugging Face model of a known family, or any module if there is a plan.
+        model: A Hugging Face model, or any module if there is a plan. Outside a few listed families, a Hugging Face
+            model's parts are sharded only once a small copy of it has matched the dense one, which takes some seconds.
         mesh: The one-dimensional mesh of the ranks that share the model, or None for one device.
-        plan: Maps the names of modules to the way that each is sharded.
+        plan: Maps the names of modules to the way that each is sharded. `verify` proves one.
         chunks: How many pieces a layer cuts its tokens into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Keep only this rank's slice of the tokens between layers. Inputs and outputs stay whole.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
@@ -50,22 +54,14 @@ def parallelize(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    surgery, options = Surgery(model, mesh), Options(chunks, sequence_parallel, reduce_dtype, fused_loss, dense_shapes)
-    if mesh and surgery.group:  # first, so that what follows raises on every rank or on none
+    options = Options(chunks, sequence_parallel, reduce_dtype, fused_loss, dense_shapes)
+    if locate(mesh)[0] and mesh:  # first, so that what follows raises on every rank or on none
         _require_same_model(model, mesh, (plan, options))
     options.check()
     _require_dense(model)
     adapters.check(model)
-    found, known = _styles(model, plan)
-    for name, style in found.items():
-        styles.apply(surgery, name, style)
-    if dense_shapes:
-        flat_parameters.apply(surgery)
-    fusing.apply(surgery, known, options)
-    surgery.replicate_the_rest()
-    whole.apply(surgery)
-    surgery.check_shared_modules()
-    surgery.carry_out(surgery.splits())
+    styles, automatic = _styles(model, plan)
+    shard(model, mesh, styles, {name: _recipe(model.get_submodule(name), mesh, options) for name in automatic}, options)
     guard_against_late_adapters()
     return model
 
@@ -93,7 +89,7 @@ def _require_dense(model: nn.Module) -> None:
 
 
 def _styles(model: nn.Module, plan: Any) -> tuple[dict[str, Style], list[str]]:
-    """Each module's style, and the Hugging Face models that go by their family.
+    """Each module's style, and the Hugging Face models that are sharded without a plan.
 
     Names are those in `model`. A plan's names are those from before peft wrapped it.
     """
@@ -105,11 +101,15 @@ def _styles(model: nn.Module, plan: Any) -> tuple[dict[str, Style], list[str]]:
         if not (names := matches(root, pattern)):
             children = [name for name, _ in root.named_children()]
             raise ValueError(f"the plan's {pattern!r} matches no module of {type(root).__name__}, which has {children}")
-        known += [join(prefix, name) for name in names if style == "auto"]
-        for name in names:
-            inside = families.styles_of(root.get_submodule(name)) if style == "auto" else {"": style}
-            for key, value in inside.items():
-                path = join(join(prefix, name), key)
-                if found.setdefault(path, value) != value:
-                    raise ValueError(f"the plan gives {path} two styles: {found[path]} and {value}")
+        for path in (join(prefix, name) for name in names):
+            if style == "auto":
+                known.append(path)
+            elif found.setdefault(path, style) != style:
+                raise ValueError(f"the plan gives {path} two styles: {found[path]} and {style}")
     return found, known
+
+
+def _recipe(model: nn.Module, mesh: DeviceMesh | None, options: Options) -> Recipe:
+    if not families.is_pretrained(model):
+        raise ValueError(f"{type(model).__name__} is not a Hugging Face model. {HOW_TO_PLAN}")
+    return of_family(model) or verified_recipe(model, mesh, options)

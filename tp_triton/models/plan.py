@@ -9,19 +9,23 @@ from torch import nn
 
 HOW_TO_PLAN = (
     "Pass a plan that maps module names to styles, such as plan={'blocks.*.mlp': 'mlp', 'blocks.*.up': 'column', "
-    "'blocks.*.down': 'row', 'tokens': 'embedding', 'lm_head': 'head'}. docs/models.md has every style."
+    "'blocks.*.down': 'row', 'tokens': 'embedding', 'lm_head': 'head'}, and prove it with tp_triton.verify. "
+    "docs/plans.md has every style."
 )
 
 
 @dataclass(frozen=True)
 class MLP:
-    """A module whose forward is `out(activation(first(x)) * up(x))`, followed by the modules in `then`."""
+    """A module whose forward is `out(activation(first(x)) * up(x))`, followed by what `then` names."""
 
     first: str
-    activation: str  # the attribute that holds it, or the name of one of ours
+    activation: str | None  # the attribute that holds it, or the name of one of ours
     out: str
     up: str | None = None
-    then: tuple[str, ...] = ()
+    then: tuple[str, ...] = ()  # modules, or attributes that hold a dropout rate
+    packed: bool = False  # `first` computes the features to activate, and then as many for them to gate
+    dropout: tuple[str, ...] = ()  # the attributes, rates or nn.Dropouts, that apply before `out`
+    inline: bool = False  # the module does more than this, so its own forward stays
 
 
 @dataclass(frozen=True)
@@ -33,41 +37,63 @@ class BertMLP(MLP):
 class Attention:
     """A module that projects into heads, treats each head by itself, and projects out of them."""
 
-    qkv: tuple[str, ...]  # three layers, or one that computes all of Q, then all of K, then all of V
+    qkv: tuple[str, ...]  # three layers; or Q's, and one for all of K and then all of V; or one for all three
     out: str  # "../" leads to a sibling
-    head_dim: int | str  # or the attribute that holds it
-    interleaved: bool = False  # the one layer computes Q, K and V of a head, and then of the next
+    head_dim: int | str | None = None  # or the attribute that holds it. By default it follows from `counts`.
+    interleaved: bool = False  # a layer for several of Q, K and V computes them for one KV head, and then for the next
     counts: Mapping[str, str] = field(default_factory=dict)  # attributes to set to this rank's COUNTS
-    dropout: str | None = None  # the attribute, a rate or an nn.Dropout, that applies to attention weights
+    dropout: tuple[str, ...] = ()  # the attributes, rates or nn.Dropouts, that apply to attention weights
     head_norms: tuple[str, ...] = ()  # modules whose parameters all heads share
     others: tuple[str, ...] = ()  # modules with parameters that act before or after the projections
+    wide_norms: tuple[str, ...] = ()  # norms over the features of all heads together
+    per_head: tuple[str, ...] = ()  # parameters, or modules with parameters, that have an entry for each head
+    gates: tuple[str, ...] = ()  # further projections into the query heads
+    latent: str | None = None  # the layer whose output is the KV layer's input, and then a key that all heads share
+    biases: tuple[str, ...] = ()  # arguments of forward that have an entry for each head, as ALiBi's has
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A module that adds a shared expert's output to that of its experts, which then need only one sum."""
+
+    experts: str
+    shared: str
+    gate: str | None = None  # a layer whose sigmoid scales the shared expert
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A pre-norm layer, by the names of its parts. Its attention and its MLP have styles of their own. It computes
+    """A layer with a residual path that no norm touches, by the names of its parts. It computes
 
         h = x + scale * attention_dropout(after_attention(attention(attention_norm(x))))
         y = h + scale * mlp_dropout(after_mlp(mlp(mlp_norm(h))))
 
     and hands its other arguments to attention under the same names. With a parallel residual, `mlp_norm` reads `x`.
+    Its attention and its MLP have styles of their own.
     """
 
-    attention_norm: str
+    attention_norm: str | None
     attention: str
-    mlp_norm: str
+    mlp_norm: str | None
     mlp: str = "mlp"
     after_attention: str | None = None  # a norm
     after_mlp: str | None = None
     attention_dropout: str | None = None  # it may be the last step inside attention
     mlp_dropout: str | None = None
     scale: str | None = None  # the attribute that holds it
-    parallel: str | None = None  # the attribute that says whether the residual is parallel
+    parallel: str | bool = False  # whether the residual is parallel, or the attribute that says so
+    rates: tuple[str, ...] = ()  # of any other dropout. While one applies, the layer's own forward runs.
+
+    @property
+    def norms(self) -> tuple[str, ...]:
+        names = (self.attention_norm, self.mlp_norm, self.after_attention, self.after_mlp)
+        return tuple(dict.fromkeys(name for name in names if name))
 
 
 COUNTS = ("heads", "kv_heads", "groups", "width")
-WORDS = ("auto", "column", "embedding", "head", "mlp", "row", "stripe_dropout")
-Style = str | MLP | Attention
+WORDS = ("attention", "auto", "column", "embedding", "experts", "head", "mlp", "row", "stripe_dropout")
+Style = str | MLP | Attention | Mixture
+_LISTS = ("qkv", "then", "dropout", "head_norms", "others", "wide_norms", "per_head", "gates", "biases")
 
 
 def parse(plan: Any) -> dict[str, Style]:
@@ -85,9 +111,9 @@ def _style(pattern: str, value: Any) -> Style:
             f"choose from {WORDS}, or a dict whose 'style' is 'mlp' or 'attention'"
         )
     fields: dict[str, Any] = {
-        key: (item,) if key in ("qkv", "then", "head_norms", "others") and isinstance(item, str) else item
+        key: (item,) if key in _LISTS and isinstance(item, str) else item
         for key, item in value.items()
-        if key != "style"
+        if key != "style" and not (key == "dropout" and item is None)
     }
     try:
         return MLP(**fields) if value["style"] == "mlp" else Attention(**fields)

@@ -9,10 +9,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.comm.groups import link_named, locate
+from tp_triton.models.options import Options
+from tp_triton.models.plan import join
 from tp_triton.models.runtime import mixins
 from tp_triton.models.runtime.initialising import INITIALISED
 from tp_triton.models.runtime.layers import ModelDropout
-from tp_triton.models.runtime.replicated import PASSIVE, mixin_for
+from tp_triton.models.runtime.replicated import PASSIVE, HeadSlice, mixin_for
 from tp_triton.nn.base import ShardedLayer
 from tp_triton.nn.dense import check_nothing_lost
 from tp_triton.nn.state import shard_dense_entries
@@ -24,6 +26,10 @@ def is_conv1d(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
+def _is_dropout(module: nn.Module) -> bool:
+    return type(module).__module__ == nn.Dropout.__module__ or isinstance(module, nn.Dropout)
+
+
 def _marked_as(dense: Any, ours: Any) -> Any:
     """Or `init_weights()` would draw a pretrained model's weights anew."""
     if hasattr(dense, INITIALISED):
@@ -32,15 +38,36 @@ def _marked_as(dense: Any, ours: Any) -> Any:
 
 
 class Surgery:
-    def __init__(self, model: nn.Module, mesh: DeviceMesh | None) -> None:
-        self.model, self.mesh = model, mesh
+    def __init__(self, model: nn.Module, mesh: DeviceMesh | None, options: Options) -> None:
+        self.model, self.mesh, self.options = model, mesh, options
         self.group, self.ranks, self.rank = locate(mesh)
         self.layers: dict[str, nn.Module] = {}  # replacements, on the meta device
         self.mixins: list[tuple[str, type, dict[str, Any]]] = []  # with the attributes that they need
         self.kept: set[str] = set()  # dropout that stays the model's own
         self.summed: set[str] = set()  # replicated modules that each rank applies to its own heads
+        self.slices: dict[str, dict[str, HeadSlice]] = {}  # of those, the parameters with an entry for each head
+        self.in_place: dict[str, dict[str, Split]] = {}  # modules that stay, with their parameters split
+        self.fused: set[str] = set()  # MLPs that run as one op
+        self.readers: dict[str, tuple[str, ...]] = {}  # the children whose parameters a module reads
+        self.verified: list[str] = []  # Hugging Face models that are held to the dense one at the call
         self.aliases: set[str] = set()  # modules that hold a sharded layer's parameter, and do not use it
         self.last_steps: list[Callable[[], None]] = []  # which need to see the changed model, and cannot fail
+
+    def get(self, path: str) -> Any:
+        """A module, a parameter or any other attribute of the dense model."""
+        try:
+            return mixins.find(self.model, path) if path else self.model
+        except AttributeError:
+            raise ValueError(f"the plan names {path}, which the model does not have") from None
+
+    def is_verified(self, name: str) -> bool:
+        return any(not model or name.startswith(f"{model}.") for model in self.verified)
+
+    def split_in_place(self, name: str, splits: dict[str, Split], mixin: type, **attributes: Any) -> None:
+        if self.options.dense_shapes:
+            raise ValueError(f"dense_shapes=True cannot be honoured for {name}, which packs several weights into one")
+        self.in_place[name] = splits
+        self.mix_in(name, mixin, splits=splits, mesh=self.mesh, **attributes)
 
     def replace(self, name: str, layer: nn.Module) -> None:
         dense = self.model.get_submodule(name)
@@ -63,23 +90,25 @@ class Surgery:
 
     def replicate_the_rest(self) -> None:
         for name, module in self.model.named_modules(remove_duplicate=False):
-            if name in self.layers or name in self.kept:
+            if name in self.layers or name in self.kept or name in self.in_place:
                 continue
             if type(module) is nn.Dropout:
                 self.replace(name, ModelDropout(module.p, mesh=self.mesh))
-            elif type(module).__module__ == nn.Dropout.__module__ or isinstance(module, nn.Dropout):
+            elif _is_dropout(module) and not self.is_verified(name):  # whose ranks share a seed
                 raise ValueError(f"{name} is a {type(module).__name__}, whose masks could differ between the ranks")
             holders = [module, *(child for child in module.children() if isinstance(child, PASSIVE))]
-            if name not in self.aliases and any(list(holder.parameters(recurse=False)) for holder in holders):
+            reads = tuple(key for key in self.readers.get(name, ()) if join(name, key) not in self.layers)
+            if reads or (name not in self.aliases and any(list(each.parameters(recurse=False)) for each in holders)):
                 summed = dict(tp_summed_over=self.group) if name in self.summed else {}
-                self.mix_in(name, mixin_for(module), **summed)
+                slices = dict(tp_slices=self.slices[name]) if name in self.slices else {}
+                self.mix_in(name, mixin_for(module), **summed, **slices, **dict(tp_reads=reads) if reads else {})
 
     def check_shared_modules(self) -> None:
         """A module that has two names must be treated alike under both."""
         seen: dict[int, tuple[str, Any]] = {}
         for name, module in self.model.named_modules(remove_duplicate=False):
             if list(module.parameters(recurse=False)):
-                treatment = (repr(self.layers.get(name)), name in self.summed)
+                treatment = (repr(self.layers.get(name)), name in self.summed, name in self.in_place)
                 first, theirs = seen.setdefault(id(module), (name, treatment))
                 if theirs != treatment:
                     raise ValueError(f"{first} and {name} are one module, but the plan does not treat them alike")
@@ -94,7 +123,7 @@ class Surgery:
                 found[id(parameter)] = found.get(id(parameter), ("", own))
                 continue
             layer: Any = self.layers.get(owner)
-            split = layer.splits[name] if layer else Split(tuple(parameter.shape))
+            split = (layer.splits if layer else self.in_place.get(owner, {})).get(name, Split(tuple(parameter.shape)))
             first, theirs = found.get(id(parameter), ("", split))
             if first and theirs != split:
                 raise ValueError(

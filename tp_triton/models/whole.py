@@ -6,7 +6,9 @@ from torch import nn
 
 from tp_triton.comm.groups import link_named
 from tp_triton.models import adapters, families
-from tp_triton.models.runtime import pretrained
+from tp_triton.models.plan import join
+from tp_triton.models.recipe import Recipe
+from tp_triton.models.runtime import pretrained, seeds
 from tp_triton.models.runtime.initialising import InitialisesAsDense, KeepsBuffers, without_modules
 from tp_triton.models.runtime.inputs import ComparesInputs
 from tp_triton.models.surgery import Surgery
@@ -17,12 +19,21 @@ from tp_triton.nn.peft_guard import from_peft
 from tp_triton.nn.state import restore_transposed_entries, splits_of
 
 
-def apply(surgery: Surgery) -> None:
+def apply(surgery: Surgery, recipes: dict[str, Recipe]) -> None:
     link_named(surgery.group).compared_calls.clear()
     root = adapters.unwrapped(surgery.model)
     around = families.pretrained_around(surgery.model)
     transposes = any(split.transposed for layer in surgery.layers.values() for split in splits_of(layer).values())
+    for name, recipe in recipes.items():
+        surgery.last_steps.append(partial(vars(surgery.get(name)).update, tp_whole=recipe.whole))
+        if recipe.random and surgery.group:
+            _share_seed(surgery, name)
     for name, module in surgery.model.named_modules():
+        # Their fast paths, for inference, read the weights of their parts.
+        if isinstance(module, nn.TransformerEncoderLayer):
+            surgery.last_steps.append(partial(vars(module).update, activation_relu_or_gelu=0))
+        if isinstance(module, nn.TransformerEncoder):
+            surgery.last_steps.append(partial(vars(module).update, use_nested_tensor=False))
         known, wrapper = families.is_pretrained(module), adapters.unwrapped(module) is not module
         if from_peft(module) and hasattr(type(module), "update_layer"):
             surgery.mix_in(name, adapters.ShardedLora)
@@ -42,6 +53,14 @@ def apply(surgery: Surgery) -> None:
         if surgery.group and (known or (module is root and not _may_take_a_shard(surgery))):
             compares = dict(tp_compares_in=surgery.group, tp_all_replicated=known, tp_compared_calls={})
             surgery.mixins.append((name, ComparesInputs, compares))
+
+
+def _share_seed(surgery: Surgery, name: str) -> None:
+    """Trainers also call the models inside."""
+    functions = dict(tp_begin=seeds.uncompiled(seeds.begin_shared), tp_end=seeds.uncompiled(seeds.end_shared))
+    for key, module in surgery.get(name).named_modules():
+        if families.is_pretrained(module):
+            surgery.mixins.append((join(name, key), seeds.SharesSeed, dict(tp_seed_group=surgery.group, **functions)))
 
 
 def _accept_own_layout(module: nn.Module) -> None:

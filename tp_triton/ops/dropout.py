@@ -4,8 +4,9 @@ Each call draws a seed from PyTorch's default generator, which activation checkp
 uses the first rank's seed, and a sharded one mixes its rank into its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,15 +58,20 @@ def dropout(x: Tensor, p: float, group: str, rank: int, sharded: bool) -> Tensor
     return _Dropout.apply(x, seed, p)
 
 
-@contextmanager
-def seeded(device: torch.device, seed: Tensor) -> Iterator[None]:
-    """Inside, PyTorch's own dropout follows `seed`, a CPU tensor. Afterwards the generator is as it was."""
+def reseed(device: torch.device, seed: Tensor) -> Callable[[], Any]:
+    """Makes PyTorch's own dropout follow `seed`, a CPU tensor. Returns what puts the generator back as it was."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise NotImplementedError("attention dropout on sharded heads cannot be captured in a CUDA graph")
+        raise NotImplementedError("PyTorch's dropout in a sharded model cannot be captured in a CUDA graph")
     generator = default_generator(device)
     state = generator.get_state()
     generator.manual_seed(int(seed))
+    return partial(generator.set_state, state)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: Tensor) -> Iterator[None]:
+    restore = reseed(device, seed)
     try:
         yield
     finally:
-        generator.set_state(state)
+        restore()

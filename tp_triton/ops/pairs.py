@@ -103,17 +103,25 @@ def sum_gradient(x: Tensor, group: str) -> Tensor:
 
 class _SumTogether(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.group = group
+    def forward(ctx: Any, group: str, dtype: torch.dtype, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group, ctx.dtype = group, dtype
         return tuple([tensor.view_as(tensor) for tensor in tensors])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        terms = torch.cat([grad.flatten() for grad in grads])
-        wide = terms.to(torch.promote_types(terms.dtype, torch.float32))
-        sums = _op(wide, "all_reduce", ctx.group, -1, 0).to(terms.dtype).split([grad.numel() for grad in grads])
-        return None, *[total.view_as(grad).to(grad.dtype) for total, grad in zip(sums, grads)]
+        terms = torch.cat([grad.flatten().to(ctx.dtype) for grad in grads])
+        sums = _op(terms, "all_reduce", ctx.group, -1, 0).split([grad.numel() for grad in grads])
+        return None, None, *[total.view_as(grad).to(grad.dtype) for total, grad in zip(sums, grads)]
+
+
+def sum_together(tensors: Sequence[Tensor], group: str, dtype: torch.dtype) -> list[Tensor]:
+    """`sum_gradient` of each, with one all-reduce in `dtype` for all of them."""
+    trained = [place for place, tensor in enumerate(tensors) if tensor.requires_grad]
+    if not (group and trained and torch.is_grad_enabled()):
+        return list(tensors)
+    summed = dict(zip(trained, _SumTogether.apply(group, dtype, *[tensors[place] for place in trained])))
+    return [summed.get(place, tensor) for place, tensor in enumerate(tensors)]
 
 
 def sum_gradients(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
@@ -121,7 +129,7 @@ def sum_gradients(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
     if not group or not torch.is_grad_enabled():
         return list(tensors)
     small = [place for place, tensor in enumerate(tensors) if tensor.requires_grad and tensor.numel() < _SMALL]
-    together = dict(zip(small, _SumTogether.apply(group, *[tensors[place] for place in small]))) if small else {}
+    together = dict(zip(small, sum_together([tensors[place] for place in small], group, torch.float32)))
     return [together[place] if place in together else sum_gradient(x, group) for place, x in enumerate(tensors)]
 
 

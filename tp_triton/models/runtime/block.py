@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from tp_triton import private
 from tp_triton.models.plan import Layer
+from tp_triton.models.runtime.attention import ready
+from tp_triton.models.runtime.seeds import drops
 from tp_triton.models.runtime.sequence import FSDP, RECORDING, Batch
 from tp_triton.models.runtime.steps import Steps, base_of
 from tp_triton.nn.fusion import Part, obstacle, unless
@@ -16,7 +18,7 @@ from tp_triton.ops import pairs
 class Names(NamedTuple):
     """Of the parts whose weights a call reads, from the layer on."""
 
-    qkv: tuple[str, ...]
+    qkv: tuple[str, ...]  # none if attention reads its input in other ways too, and so projects it itself
     out: str
     mlp: tuple[str, ...]  # the activated layer, the one that it gates if any, and the row layer
     norms: tuple[str, ...]
@@ -80,8 +82,11 @@ class BlockLayer(nn.Module):
         leader = parts[base_of(parts, names.out)]
         if reason := obstacle(found, leader):
             return reason
+        for name in layer.rates:
+            if drops(self, name):
+                return f"{name} is on"
         mlp = parts[layer.mlp]
-        if getattr(mlp, mlp.tp_mlp.activation) is not mlp.tp_activation[0]:
+        if getattr(mlp, mlp.tp_mlp.activation, None) is not mlp.tp_activation[0]:
             return f"{layer.mlp}.{mlp.tp_mlp.activation} has been replaced"
         return f"{names.out} has its own sequence_parallel=True" if leader.sequence_parallel else None
 
@@ -103,33 +108,41 @@ class BlockLayer(nn.Module):
             return branch if scale == 1 else branch * scale
 
         first = closed(steps.row(names.out, attended), layer.after_attention, layer.attention_dropout)
-        parallel = layer.parallel is not None and getattr(self, layer.parallel)
+        parallel = self.tp_parallel()
         normed, x = steps.open_branch(layer.mlp_norm, x, None if parallel else first)
         second = closed(steps.mlp(names.mlp, activation, normed), layer.after_mlp, layer.mlp_dropout)
         return second + first + x if parallel else second + x
 
+    def tp_parallel(self) -> bool:
+        parallel = self.tp_layer.parallel
+        return getattr(self, parallel) if isinstance(parallel, str) else parallel
+
     def tp_interruption(self, steps: Steps) -> str | None:
         """What the block op cannot do, if the layer needs it."""
         layer, names = self.tp_layer, self.tp_names
-        if layer.parallel is not None and getattr(self, layer.parallel):
+        if self.tp_parallel():
             return "the residual is parallel"
+        if layer.mlp_norm is None:
+            return "there is no norm before the MLP"
         reasons = [f"{name} is on" for name in (layer.attention_dropout, layer.mlp_dropout) if steps.drops(name)]
         reasons += [f"{name} has an adapter" for name in (names.out, *names.mlp) if steps.adapters(name)]
         later = [steps.parts[name] for name in names.norms if name != layer.attention_norm]
-        eps = [getattr(norm, norm.tp_eps) for norm in later]
-        reasons += ["its norms differ in eps" for value in eps if value != eps[0]]
+        kinds = [(getattr(norm, norm.tp_norm.eps), norm.tp_norm.centres) for norm in later]
+        reasons += ["its norms differ in eps or in kind" for kind in kinds if kind != kinds[0]]
         return reasons[0] if reasons else None
 
     def tp_attend(self, steps: Steps, normed: Tensor, named: dict[str, Any], scattered: Batch | None) -> Tensor:
         """This rank's heads. Attention is handed its projections' results, and what follows the core passes through."""
         layer, names, parts = self.tp_layer, self.tp_names, steps.parts
-        shards = steps.columns(names.qkv, normed)
-        if scattered is not None:  # attention takes only a shape from its input
+        shards = steps.columns(names.qkv, normed) if names.qkv else []
+        if scattered is not None and not names.qkv:
+            normed = self.tp_gathered(normed, scattered)
+        elif scattered is not None:  # attention takes only a shape from its input
             shards = [scattered.restored(shard) for shard in shards]
             normed = normed.new_empty(()).expand(*scattered, normed.shape[-1])
         stand_ins: dict[Any, Any] = {names.out: _same, layer.attention_dropout or names.out: _same}
         for name, shard in zip(names.qkv, shards):
-            stand_ins[name] = partial(_first, parts[base_of(parts, name)].for_attention(shard))
+            stand_ins[name] = partial(ready, parts[base_of(parts, name)].for_attention(shard))
         for name in names.head_norms:
             stand_ins[name] = partial(steps.norm, name)
         prefix = f"{layer.attention}."
@@ -141,7 +154,3 @@ class BlockLayer(nn.Module):
 
 def _same(x: Tensor) -> Tensor:
     return x
-
-
-def _first(ready: Tensor, _: Tensor) -> Tensor:
-    return ready

@@ -1,6 +1,6 @@
 """A causal language model's loss, computed together with its head, so that the logits are never whole."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +10,17 @@ from tp_triton.models.runtime.sequence import FSDP
 from tp_triton.nn.fusion import Part, obstacle, unless
 from tp_triton.nn.linear import ColumnParallelLinear
 from tp_triton.nn.loss import inside_head
+
+
+class Logits(NamedTuple):
+    """What a model does to its head's output, in this order, by the names of the numbers in its text config."""
+
+    multiplier: str | None = None
+    divisor: str | None = None
+    softcap: str | None = None
+
+    def values(self, config: Any) -> list[Any]:
+        return [getattr(config.get_text_config(), name) if name else None for name in self]
 
 
 class LossHead(ColumnParallelLinear):
@@ -26,8 +37,7 @@ class FusedLoss(nn.Module):
     tp_model_class: Any  # the dense model's
     tp_head = ""  # none in a new instance of the class, which is dense
     tp_labels: int  # their place among the arguments
-    tp_softcap: str | None  # as in `Family`
-    tp_divisor: str | None
+    tp_logits: Logits
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fuses = self.tp_head and self.training
@@ -40,7 +50,7 @@ class FusedLoss(nn.Module):
             hidden.append(x)
             return x.new_empty(0)
 
-        def loss(logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
+        def loss(logits: Tensor, labels: Tensor, vocab_size: int = 0, **options: Any) -> Tensor:
             return self.tp_loss(hidden[0], labels, **options)
 
         if unless("head and loss", self.tp_loss_obstacle()):
@@ -57,7 +67,7 @@ class FusedLoss(nn.Module):
             return f"{self.tp_head} has been replaced or wrapped by a {type(head).__name__}"
         if "_loss_function" in self.__dict__:
             return "the model has been given a loss_function"
-        if self.tp_divisor and head.bias is not None:
+        if (self.tp_logits.multiplier or self.tp_logits.divisor) and head.bias is not None:
             return f"{self.tp_head} has a bias, which is scaled too"
         return obstacle([Part(self.tp_head, head, ignored=("gather_output",), called=(FSDP,))], head)
 
@@ -74,12 +84,14 @@ class FusedLoss(nn.Module):
         target = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
         if target.numel() == hidden.numel() // hidden.shape[-1]:  # otherwise the loss says what does not fit
             target = target.reshape(hidden.shape[:-1])
+        multiplier, divisor, softcap = self.tp_logits.values(self.config)
+        hidden = hidden if multiplier is None else hidden * multiplier
         loss = getattr(self, self.tp_head)(
-            hidden / getattr(self.config, self.tp_divisor) if self.tp_divisor else hidden,
+            hidden if divisor is None else hidden / divisor,
             target=target.to(hidden.device),
             ignore_index=ignore_index,
             reduction="mean" if num_items_in_batch is None else "sum",
-            softcap=getattr(self.config, self.tp_softcap) if self.tp_softcap else None,
+            softcap=softcap,
         )
         count = num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
         return loss if count is None else loss / count

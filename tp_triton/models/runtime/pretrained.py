@@ -65,11 +65,11 @@ class ShardedPretrained(SavedTogether):
         """A cache that is made ahead of a compiled prefill has this rank's heads. With None, the first keys make it."""
         dense: Any = super()
         shape = dense._get_static_cache_init_shape()
-        heads = [_cached_heads(module) for module in self.modules() if hasattr(module, "tp_share")]
+        heads = [module.tp_share.cached for module in self.modules() if hasattr(module, "tp_share")]
         if shape is None or not self.tp_group:
             return shape
         layers = self.config.get_text_config(decoder=True).num_hidden_layers
-        return (heads, shape[1]) if len(heads) == layers else None
+        return (heads, shape[1]) if len(heads) == layers and all(heads) else None
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
         self.tp_refuse("continuous batching", "call generate() with a dynamic or a static cache")
@@ -78,14 +78,6 @@ class ShardedPretrained(SavedTogether):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         self.tp_refuse("resize_token_embeddings", "call it before parallelize")
         return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
-
-
-def _cached_heads(attention: Any) -> int:
-    """How many heads its keys have on this rank. A rank with none computes one of zeros."""
-    serves = next((layer.serves for layer in attention.modules() if getattr(layer, "serves", None)), None)
-    if serves is None:
-        return max(attention.tp_share.held, 1)
-    return max(len(serves.match(torch.empty(serves.kv_stop - serves.kv_start, device="meta"), 0)), 1)
 
 
 @contextmanager

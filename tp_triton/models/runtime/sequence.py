@@ -39,6 +39,7 @@ class SequenceParallel(nn.Module):
 
     config: Any
     tp_layers = ""  # none in a new instance of the class, which is dense
+    tp_unusual: tuple[str, ...] = ()  # arguments that the loop over the layers may add to the hidden states
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ids, embedded = args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds")
@@ -54,6 +55,9 @@ class SequenceParallel(nn.Module):
         """Why the hidden states must be whole between the layers, if they must."""
         if kwargs.get("output_hidden_states", self.config.output_hidden_states):
             return "the hidden states are asked for"
+        for name in self.tp_unusual:
+            if kwargs.get(name) is not None:
+                return f"{name} is given"
         layers = list(find(self, self.tp_layers))
         for place, outer in enumerate(layers):
             # PyTorch's wrappers for checkpointing and compiling pass arguments on, and show their child's methods.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tp_triton.compute.fallback import activate
-from tp_triton.models.runtime.layers import ModelDropout, Projection
+from tp_triton.models.runtime.layers import ModelDropout, PackedColumn, Projection, halves
 from tp_triton.models.runtime.norms import FusedNorm
 from tp_triton.nn.base import ShardedLayer
 from tp_triton.ops import block, column, mlp, norm, pairs
@@ -75,8 +75,10 @@ class Steps:
         settings = self.parts[name].tp_settings(self.parts[name].tp_dtype(x.dtype, x.device))
         return norm.norm(x, Norm(*self.held[name]), settings)[0]
 
-    def open_branch(self, name: str, x: Tensor, closed: Tensor | None = None) -> Sequence[Tensor]:
+    def open_branch(self, name: str | None, x: Tensor, closed: Tensor | None = None) -> Sequence[Tensor]:
         """The norm of `x + closed` in the GEMMs' dtype, and that sum, whose gradient the norm's kernel then adds."""
+        if name is None:
+            return (x, x) if closed is None else [x + closed] * 2
         weights = Norm(*self.held[name])
         if closed is not None:
             return add_norm(x, closed, weights, self.parts[name].tp_settings(compute_dtype(x), residual=True))
@@ -108,7 +110,8 @@ class Steps:
         if not any([self.adapters(name) for name in names]):
             settings = mlp.Settings(self._parallel([base_of(self.parts, names[-1])]), activation)
             return mlp.mlp(x, self._mlp(names), settings)
-        first, *up = self.columns(names[:-1], x)
+        shards = self.columns(names[:-1], x)
+        first, *up = shards[0].chunk(2, -1) if self._packed(names[0]) else shards
         return self.row(names[-1], activate(first, activation) * up[0] if up else activate(first, activation))
 
     def block(
@@ -124,8 +127,12 @@ class Steps:
         return block.block(x, attended, weights, settings)
 
     def _mlp(self, names: Sequence[str]) -> MLP:
-        first, *up, out = [Linear(*self.held[base_of(self.parts, name)]) for name in names]
+        *columns, out = [Linear(*self.held[base_of(self.parts, name)]) for name in names]
+        first, *up = halves(columns[0]) if self._packed(names[0]) else columns
         return MLP(first, up[0] if up else None, out)
+
+    def _packed(self, name: str) -> bool:
+        return isinstance(self.parts[base_of(self.parts, name)], PackedColumn)
 
     def _for_adapter(self, name: str, key: str, x: Tensor) -> Tensor:
         cast = x.to(self.held[f"{name}.lora_A.{key}"][0].dtype) if self.parts[name].cast_input_dtype_enabled else x
