@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 import tp_triton as tp
 from tp_triton.cli import outcome
-from tp_triton.models.families import family_of, import_transformers
+from tp_triton.models.families import listed, import_transformers
 from tp_triton.models.io.config import class_of
 from tp_triton.models.options import DEFAULTS, Options
 from tp_triton.models.plan import MLP
@@ -39,7 +39,7 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
     dense = class_of(ours.config).from_pretrained(name, dtype=dtype).to(mesh.device_type)
     exact, sizes = in_float64(dense), model_sizes(name)
     tokenizer, inputs = _inputs(name, dense)
-    pattern, style = family_of(dense.config).mlp
+    pattern, style = listed(dense.config).mlp
     owner = dense.base_model.get_submodule(pattern.replace("*", "0"))
     seen: list[Tensor] = []
     owner.get_submodule(style.first).register_forward_pre_hook(lambda _, args: seen.append(args[0]))

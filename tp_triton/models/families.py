@@ -3,6 +3,7 @@
 A plan's patterns start at the model's `base_model`. The names are hints: what they suggest is verified at the call.
 """
 
+import re
 import sys
 from dataclasses import replace
 from types import ModuleType
@@ -107,6 +108,7 @@ MLPS = (
     ("weights_in", None, "weights_out"), ("linear1", None, "linear2"),
 )  # fmt: skip
 INNER_DROPOUTS = ("activation_dropout", "intermediate_dropout")  # modules between an MLP's layers
+EXPERT_LIST = re.compile(r"(?<!shared_)experts\.")  # one module for each would need an all-reduce for each
 SHARED_EXPERTS, SHARED_EXPERT_GATE = ("shared_experts", "shared_expert", "shared_mlp"), "shared_expert_gate"
 
 PROJECTIONS = (
@@ -120,14 +122,11 @@ GATES = ("gate_proj", "g_proj")
 LATENT, BEFORE_LATENT = "kv_a_proj_with_mqa", ("q_a_proj", "q_a_layernorm", "kv_a_layernorm")
 BIASES = ("alibi", "position_bias")
 HEAD_DIMS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "depth", "v_head_dim")
-COUNTS = {
-    **dict.fromkeys(("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads"), "heads"),
-    **dict.fromkeys(("num_key_value_heads", "num_kv_heads", "kv_heads", "n_kv_heads"), "kv_heads"),
-    **dict.fromkeys(("num_key_value_groups", "num_queries_per_kv"), "groups"),
-}
+GROUP_COUNTS = ("num_key_value_groups", "num_queries_per_kv")
 WIDTHS = ("all_head_size", "split_size", "embed_dim", "hidden_size", "inner_dim", "d_model_size", "attention_hidden_size")
 WEIGHT_DROPOUTS = ("attention_dropout", "attn_dropout", "attn_drop", "dropout", "dropout_prob", "attn_dropout_p")
 
+STATES = ("training", "gradient_checkpointing", "name_or_path")  # attributes that are not part of a module's structure
 LINEARS = ("FalconLinear",)  # subclasses that compute the same
 # What is done to the logits, as `Logits` has it.
 MULTIPLIERS, DIVISORS = ("logit_scale", "lm_head_multiplier", "logits_scaling"), ("logits_scaling",)

@@ -1,5 +1,6 @@
 """What a small module computes, found by giving it a few numbers on the CPU. Its hooks are not called."""
 
+from inspect import unwrap
 from itertools import product
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor, nn
 
 from tp_triton.models.runtime.mixins import View
 from tp_triton.models.runtime.norms import NormKind
-from tp_triton.models.tracing import names_used
 
 _EPS = ("variance_epsilon", "eps", "epsilon")
 
@@ -41,7 +41,7 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     x = (_numbers(2, 3, size) + 0.5) * torch.tensor([[1e3], [1.0], [getattr(module, eps) ** 0.5]], device="cpu")
     found, narrow = _call(module, x, **affine), _call(module, x.bfloat16(), **affine)
     promotes = isinstance(narrow, Tensor) and narrow.dtype == torch.float32
-    stock = isinstance(module, nn.LayerNorm) or "layer_norm" in names_used(type(module))
+    stock = isinstance(module, nn.LayerNorm) or "layer_norm" in unwrap(type(module).forward).__code__.co_names
     for centres, offset in product((False, True), repeat=2):
         kind = NormKind(eps, centres, offset, "bias" in own, promotes, stock)
         mean = x.mean(-1, keepdim=True)

@@ -1,11 +1,14 @@
 """What a model has sharded, and what that leaves on this rank."""
 
 import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tabulate import tabulate
 from torch import nn
 
+from tp_triton.models.plan import join
 from tp_triton.sharding import local
 
 
@@ -16,8 +19,12 @@ class Entry(NamedTuple):
     dense_nbytes: int
 
 
-class Report(NamedTuple):
+class _Entries(NamedTuple):
     entries: tuple[Entry, ...]
+
+
+class Report(_Entries):
+    whole: Mapping[str, str] = MappingProxyType({})  # why each module that one would expect to be sharded is not
 
     @property
     def nbytes(self) -> int:
@@ -30,16 +37,22 @@ class Report(NamedTuple):
     def __str__(self) -> str:
         rows: dict[tuple[str, bool], list[Entry]] = {}
         for entry in self.entries:
-            rows.setdefault((re.sub(r"\.\d+\.", ".*.", entry.name, count=1), entry.sharded), []).append(entry)
+            rows.setdefault((_pattern(entry.name), entry.sharded), []).append(entry)
         cells = [
             (name, "sharded" if sharded else "replicated", *Report(tuple(entries))._share())
             for (name, sharded), entries in rows.items()
         ]
         cells.append(("on this rank", "", *self._share()))
-        return tabulate(cells, tablefmt="plain", colalign=("left", "left", "right", "left"), disable_numparse=True)
+        table = tabulate(cells, tablefmt="plain", colalign=("left", "left", "right", "left"), disable_numparse=True)
+        notes = dict.fromkeys(f"{_pattern(name)} stays whole: {reason}" for name, reason in self.whole.items())
+        return "\n".join([table, *notes])
 
     def _share(self) -> tuple[str, str]:
         return f"{self.nbytes:,}", f"of {self.dense_nbytes:,} bytes ({self.nbytes / max(self.dense_nbytes, 1):.0%})"
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name, count=1)
 
 
 def sharding_report(model: nn.Module) -> Report:
@@ -48,4 +61,7 @@ def sharding_report(model: nn.Module) -> Report:
     for name, parameter in model.named_parameters():
         sharded = not all(placement.is_replicate() for placement in getattr(parameter, "placements", ()))
         entries.append(Entry(name, sharded, local(parameter.detach()).nbytes, parameter.numel() * parameter.itemsize))
-    return Report(tuple(entries))
+    report = Report(tuple(entries))
+    notes = [(name, vars(module).get("tp_whole", {})) for name, module in model.named_modules()]
+    report.whole = {join(name, key): reason for name, whole in notes for key, reason in whole.items()}
+    return report

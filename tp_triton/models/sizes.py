@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tp_triton.models.families import activation_of, family_of
+from tp_triton.models.families import activation_of, listed
 from tp_triton.models.io.config import read_config
 from tp_triton.nn.base import check_sizes
 
@@ -30,7 +30,7 @@ def model_sizes(name: str) -> Sizes:
     config = read_config(name)
     from transformers.activations import ACT2FN
 
-    family, gpt2 = family_of(config), config.model_type == "gpt2"
+    family, gpt2 = listed(config), config.model_type == "gpt2"
     hidden, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
     inner = (config.n_inner or 4 * hidden) if gpt2 else config.intermediate_size
     check_sizes(hidden_size=hidden, intermediate_size=inner, num_attention_heads=heads, num_hidden_layers=layers)
@@ -40,7 +40,7 @@ def model_sizes(name: str) -> Sizes:
     asked = config.activation_function if gpt2 else getattr(config, "hidden_activation", None) or config.hidden_act
     if asked not in ACT2FN:
         raise ValueError(f"the config of {name} asks for the unknown activation {asked!r}")
-    activation = activation_of(ACT2FN[asked], f"the activation {asked!r} of {name}")
+    activation = activation_of(ACT2FN[asked])
     gated = family.mlp[1].up is not None
     bias = getattr(config, "mlp_bias", not gated)
     vocab = 0

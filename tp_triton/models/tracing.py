@@ -3,8 +3,10 @@
 A comparison of numbers cannot show that a forward is only an MLP: a clamp that small inputs never reach would be lost.
 """
 
+import dis
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -113,14 +115,20 @@ def upstream(node: Node) -> set[Node]:
     return found
 
 
-def names_used(kind: type) -> set[str]:
-    """The attribute and global names in the methods of a model's class, other than those that build it."""
-
-    def names(code: Any) -> Iterator[str]:
-        yield from code.co_names
-        for inner in filter(inspect.iscode, code.co_consts):
-            yield from names(inner)
-
+@cache
+def attributes_read(kind: type) -> frozenset[tuple[str, ...]]:
+    """Each chain such as `self.conv.weight` in the methods of a model's class, other than those that build it."""
     own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "transformers.modeling_utils"))]
     methods = [inspect.unwrap(f) for base in own for name, f in vars(base).items() if "init" not in name]
-    return {name for method in methods if inspect.isfunction(method) for name in names(method.__code__)}
+    codes, found = [method.__code__ for method in methods if inspect.isfunction(method)], set[tuple[str, ...]]()
+    while codes:
+        codes += filter(inspect.iscode, (code := codes.pop()).co_consts)
+        chain: list[str] | None = None
+        for step in dis.get_instructions(code):
+            if chain is not None and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                chain.append(step.argval)
+            elif step.opname != "EXTENDED_ARG":
+                found |= {tuple(chain)} if chain else set()
+                loaded = step.argval[-1] if isinstance(step.argval, tuple) and step.argval else step.argval
+                chain = [] if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and loaded == "self" else None
+    return frozenset(found)

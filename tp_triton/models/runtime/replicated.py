@@ -52,7 +52,7 @@ class Replicated(nn.Module):
         outer = _thread.running
         try:
             read = [child for child in self.children() if isinstance(child, PASSIVE)]
-            read += [module for name in self.tp_reads for module in getattr(self, name).modules()]
+            read += [module for name in self.tp_reads for module in self.get_submodule(name).modules()]
             _thread.running = (*outer, self, *read)
             return super().forward(*args, **kwargs)
         finally:

@@ -1,0 +1,115 @@
+"""Small models with random weights that run the same code as a given one.
+
+Head counts stay, since they decide how heads are dealt. Which other numbers of a config can shrink is not known, so
+there are several attempts, from the smallest on.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tp_triton.models.recognition.parts import outline_of
+
+MOST_PARAMETERS = 200_000_000
+_WIDTH = re.compile(r"hidden_size|d_model|n_embd|embed(ding)?_size|_dim$|^dim$|d_kv|_rank$|head_size|kv_channels|_section$")
+_INNER = re.compile(r"intermediate|ffn_dim|ffn_hidden|^d_ff$|^dff$|n_inner")
+_DEPTH = re.compile(r"layers?$|depth$|blocks$")
+_EXPERTS = re.compile(r"^(?!.*(shared|zero|top))\w*experts$")
+_TOKEN = re.compile(r"token_(ids?|index)$|suppress_tokens$|^(pad|bos|eos|unk|mask)_index$")
+_VOCABULARY, _HEAD_DIM = 257, 8
+
+
+class _Cut(NamedTuple):
+    depths: dict[int, int]  # for the length of a list of layers, how many of them to keep
+    factor: int  # by which widths are divided
+    inner: int  # if not 0, an MLP's width. The vocabulary, the experts and the inputs then shrink too.
+
+
+def layer_outlines(model: nn.Module) -> dict[Any, str]:
+    """Each kind of module that is in a list, with the name of the first."""
+    found: dict[Any, str] = {}
+    for name, module in model.named_modules():
+        for key, child in module.named_children() if isinstance(module, nn.ModuleList) else ():
+            found.setdefault(outline_of(child), f"{name}.{key}")
+    return found
+
+
+def configs(model: Any, ranks: int) -> Iterator[Any]:
+    """Functions that make each attempt's config."""
+    depths: dict[int, int] = {}
+    for layers in (module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module)):
+        kinds = [outline_of(layer) for layer in layers]
+        needed = max(min(2, len(kinds)), *(kinds.index(kind) + 1 for kind in kinds))
+        depths[len(kinds)] = max(depths.get(len(kinds), 0), needed)
+    values, seen = model.config.to_dict(), []
+    factors = [factor for factor in (16, 8, 4, 2) if _head_dim(model.config) // factor >= _HEAD_DIM]
+    for cut_depths, inner, factor in product((depths, {}), (16 * ranks, 0), (*factors, 1)):
+        if (cut := _shrunk(values, _Cut(cut_depths, factor, inner))) not in seen:
+            seen.append(cut)
+            yield lambda cut=cut: type(model.config).from_dict(cut)
+
+
+def _head_dim(config: Any) -> int:
+    text = vars(config.get_text_config(decoder=True))
+    names = type(config.get_text_config(decoder=True)).attribute_map
+    size, width, heads = (text.get(names.get(key, key)) for key in ("head_dim", "hidden_size", "num_attention_heads"))
+    return size or (width // heads if isinstance(width, int) and isinstance(heads, int) else 64)
+
+
+def _shrunk(values: dict[Any, Any], cut: _Cut) -> dict[Any, Any]:
+    lengths = {value for key, value in values.items() if type(value) is int and _DEPTH.search(str(key))}
+    found = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            found[key] = _shrunk(value, cut)
+        elif isinstance(value, list | tuple):
+            kept = value[: cut.depths.get(len(value))] if len(value) in lengths and "_section" not in key else value
+            found[key] = type(value)(_number(str(key), item, values, cut) for item in kept)
+        else:
+            found[key] = _number(str(key), value, values, cut)
+    return found
+
+
+def _number(key: str, value: Any, values: dict[str, Any], cut: _Cut) -> Any:
+    if type(value) is not int:
+        return value
+    if _DEPTH.search(key):
+        return cut.depths.get(value, value)
+    if cut.inner:
+        patch = values.get("patch_size")
+        most = (
+            cut.inner if _INNER.search(key)
+            else _VOCABULARY if key.endswith("vocab_size") or key.startswith("vocab_size")
+            else 32 if _EXPERTS.search(key)
+            else 2 * patch if key == "image_size" and type(patch) is int
+            else 8 if key == "max_source_positions"
+            else None
+        )  # fmt: skip
+        if most:
+            return min(value, most)
+        if _TOKEN.search(key) and value >= _VOCABULARY:
+            return 128 + value % 127
+    return value // cut.factor if (_WIDTH.search(key) or _INNER.search(key)) and not value % cut.factor else value
+
+
+def build(model: Any, config: Any, seed: int) -> Any:
+    """On the CPU, in fp32 and in evaluation mode. Raises ValueError if it is large, or lacks a kind of layer."""
+    with torch.device("meta"):
+        blank = type(model)._from_config(config, dtype=torch.float32)
+    if (count := sum(parameter.numel() for parameter in blank.parameters())) > MOST_PARAMETERS:
+        raise ValueError(f"it would have {count:,} parameters")
+    theirs = layer_outlines(blank)
+    for outline, name in layer_outlines(model).items():
+        if outline not in theirs:
+            raise ValueError(f"{name} is not what the model's config builds")
+    small = type(model)._from_config(config, dtype=torch.float32).float().eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():  # biases start as zeros, norms as ones and attention as uniform, which would hide faults
+        for parameter in small.parameters():
+            scale = 0.5 * max(parameter.shape[1:]) ** -0.5 if parameter.dim() > 1 else 0.125
+            parameter.nan_to_num_(0, 0, 0).clamp_(-4, 4).add_(torch.randn(parameter.shape, generator=generator) * scale)
+    return small
