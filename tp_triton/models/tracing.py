@@ -100,7 +100,7 @@ def trace(
     tracer = _Tracer(*mode, opened)
     values = {name: tracer.create_proxy("placeholder", name, (), {}) for name in given}
     try:
-        result = getattr(type(module), method)(_Traced(module, "", tracer), **values)
+        result = inspect.unwrap(getattr(type(module), method))(_Traced(module, "", tracer), **values)
         return tracer.create_node("output", "output", (tracer.create_arg(result),), {})
     except Exception:  # the model's own code, given values that are not tensors
         return None
