@@ -8,6 +8,7 @@ from tp_triton.models.io.load import load_pretrained
 from tp_triton.models.io.save import save_pretrained
 from tp_triton.models.parallelize import parallelize
 from tp_triton.models.report import sharding_report
+from tp_triton.models.verify import verify
 from tp_triton.nn.attention import ParallelAttention
 from tp_triton.nn.block import ParallelBlock
 from tp_triton.nn.dropout import Dropout
@@ -41,5 +42,6 @@ __all__ = [
     "save_pretrained",
     "sharding_report",
     "split_sequence",
+    "verify",
     "vocab_parallel_cross_entropy",
 ]

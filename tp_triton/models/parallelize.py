@@ -55,10 +55,9 @@ def parallelize(
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
     options = Options(chunks, sequence_parallel, reduce_dtype, fused_loss, dense_shapes)
-    if locate(mesh)[0] and mesh:  # first, so that what follows raises on every rank or on none
-        _require_same_model(model, mesh, (plan, options))
+    require_same_model(model, mesh, (plan, options))  # first, so that what follows raises on every rank or on none
     options.check()
-    _require_dense(model)
+    require_dense(model)
     adapters.check(model)
     styles, automatic = _styles(model, plan)
     shard(model, mesh, styles, {name: _recipe(model.get_submodule(name), mesh, options) for name in automatic}, options)
@@ -66,7 +65,9 @@ def parallelize(
     return model
 
 
-def _require_same_model(model: nn.Module, mesh: DeviceMesh, asked: Any) -> None:
+def require_same_model(model: nn.Module, mesh: DeviceMesh | None, asked: Any) -> None:
+    if not locate(mesh)[0] or mesh is None:
+        return
     tensors = (*model.named_parameters(), *model.named_buffers())
     outline = [(name, nn.parameter.is_lazy(t) or (t.shape, t.dtype, t.is_meta, t.requires_grad)) for name, t in tensors]
     sums = agreement.exchange(mesh.get_group(), zlib.crc32(repr((outline, asked)).encode()), "parallelize")
@@ -77,7 +78,7 @@ def _require_same_model(model: nn.Module, mesh: DeviceMesh, asked: Any) -> None:
         )
 
 
-def _require_dense(model: nn.Module) -> None:
+def require_dense(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, ParallelModule):
             raise ValueError(f"{name or 'the model'} is already a tensor-parallel {type(module).__name__}")

@@ -44,4 +44,12 @@ def on_meta(config: Any, dtype: torch.dtype, model_class: Any = None) -> Any:
     if hasattr(kind, "config_class") and not isinstance(config, kind.config_class):
         raise ValueError(f"{kind.__name__} cannot be built from the config of a {config.model_type} model")
     with torch.device("meta"):
-        return build(config, dtype=dtype)
+        model = build(config, dtype=dtype)
+    if wide := model._get_dtype_plan(dtype):  # what transformers loads in fp32, such as a router's bias
+        from transformers.core_model_loading import build_glob_alternation
+
+        pattern = build_glob_alternation(list(wide))[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if pattern.search(name) and tensor.is_floating_point():
+                tensor.data = tensor.data.float()
+    return model

@@ -20,6 +20,7 @@ class Stored(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None if it is not floating-point
+    convert: Any = None  # for one that is made of others in the checkpoint: a function of a `Reader`
 
 
 class Reader:
@@ -36,6 +37,8 @@ class Reader:
     def read(self, stored: Stored) -> Tensor:
         from safetensors import safe_open
 
+        if stored.convert is not None:
+            return stored.convert(self)
         if stored.file != self.path or self.nbytes > _BYTES_A_MAPPING:
             self.path, self.file, self.nbytes = stored.file, safe_open(stored.file, "pt"), 0
         tensor = self.file.get_tensor(stored.key)

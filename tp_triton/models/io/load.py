@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from tp_triton.models import adapters
 from tp_triton.models.families import import_transformers, is_pretrained, pretrained_around
 from tp_triton.models.io.adapter import Adapter
+from tp_triton.models.io.conversion import by_model_name
 from tp_triton.models.io.files import GENERATION_CONFIG, Reader, Stored, locate_checkpoint, read_index
 from tp_triton.models.runtime.initialising import INITIALISED, computed_buffers
 from tp_triton.nn.state import dense_shape, shard_like, split_of, state_entries
@@ -44,7 +45,8 @@ class Loading:
     ) -> None:
         root = adapters.unwrapped(model)
         self.root, self.source = root, source
-        stored, reader = _by_model_name(root, index), Reader()
+        own, reader = [_unwrapped(name) for name in root.state_dict()], Reader()
+        stored = by_model_name(root, index, own) if is_pretrained(root) else index
         entries = [(names, value) for names, value in state_entries(root) if isinstance(value, Tensor)]
         trained = adapter.by_model_name(name for names, _ in entries for name in names) if adapter else {}
         self.steps: list[tuple[Tensor, nn.Module, str, Callable[[], Tensor]]] = []
@@ -113,19 +115,6 @@ def _stored_as(names: list[str], stored: dict[str, Stored], reader: Reader) -> S
     return copies[0] if copies else None
 
 
-def _by_model_name(model: Any, index: dict[str, Stored]) -> dict[str, Stored]:
-    """Checkpoints keep older names, and may have been saved with or without a task head around the base model."""
-    if not is_pretrained(model):
-        return index
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    wanted = {_unwrapped(name): True for name in model.state_dict()}
-    renamed = {rename_source_key(key, renamings, [], model.base_model_prefix, wanted)[0]: index[key] for key in index}
-    return index | renamed
-
-
 def _was_saved(config: Any) -> bool:
     """Whether peft read this config from an adapter's folder. It leaves these marks then."""
     return bool(config.inference_mode or config.auto_mapping) or hasattr(config, "_peft_version_missing")
@@ -146,7 +135,7 @@ def _initialiser(model: Any, name: str, tensor: Tensor, shape: tuple[int, ...]) 
     elif is_pretrained(model) and isinstance(owner, nn.Linear) and not hasattr(owner, "splits"):
         if owner in model.base_model.modules() and "pooler" not in name:
             return None
-        std = model.config.initializer_range if len(shape) > 1 else 0.0
+        std = getattr(model.config.get_text_config(), "initializer_range", 0.02) if len(shape) > 1 else 0.0
     else:
         return None
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tp_triton.models.families import is_pretrained
 from tp_triton.models.io import shards
 from tp_triton.models.io.commit import commit
+from tp_triton.models.io.conversion import with_dense_shapes
 from tp_triton.models.io.together import failing_together
 from tp_triton.models.runtime.pretrained import SavedTogether
 from tp_triton.nn.state import dense_shape, splits_by_id, state_entries, to_dense, widest_mesh
@@ -118,8 +119,8 @@ def _stage(folder: Path, cleanup: ExitStack) -> Path:
 
 
 def _save_as_dense(model: Any, state: dict[str, Tensor], staged: Path) -> None:
-    dense = object.__new__(type(model))  # a shallow copy whose own save_pretrained runs, on any global rank
-    vars(dense).update(vars(model), tp_group=None, should_save_on_this_rank=lambda main: True)
+    dense = with_dense_shapes(model)  # whose own save_pretrained runs, on any global rank
+    vars(dense).update(tp_group=None, should_save_on_this_rank=lambda main: True)
     if is_pretrained(model):
         dense.config = copy.deepcopy(model.config)  # saving writes the dtype and the class into it
     dense.save_pretrained(str(staged), state_dict=state, max_shard_size=_ONE_FILE)

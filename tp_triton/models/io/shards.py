@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tp_triton.models.io.conversion import with_dense_shapes
 from tp_triton.models.io.files import INDEX
 
 
@@ -53,7 +54,7 @@ class Index:
         from safetensors.torch import save_file
         from transformers.core_model_loading import revert_weight_conversion
 
-        converted = revert_weight_conversion(self.model, self.outline | state)  # a name can depend on the others
+        converted = revert_weight_conversion(with_dense_shapes(self.model), self.outline | state)  # names depend on all
         tensors = {name: tensor.contiguous() for name, tensor in converted.items() if not tensor.is_meta}
         save_file(tensors, self.folder / file, metadata={"format": "pt"})
         self.weight_map |= dict.fromkeys(tensors, file)

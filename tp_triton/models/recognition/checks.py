@@ -13,7 +13,7 @@ from torch import Tensor
 from tp_triton.models import families
 from tp_triton.models.recognition import inputs
 from tp_triton.models.runtime.loss import Logits
-from tp_triton.models.verification.compare import own_generators, step, tensors_of
+from tp_triton.models.verification.compare import loss_step, own_generators, step, tensors_of
 from tp_triton.models.verification.ranks import Ranks
 from tp_triton.ops.dropout import default_generator
 
@@ -85,7 +85,7 @@ class Baseline:
         self.checks.append(Check("training mode", seeded_apart, None if self.random else expected))
 
     def loss(self) -> Check:
-        run = partial(_loss, self.inputs)
+        run = partial(loss_step, (), self.inputs | {"labels": self.inputs["input_ids"].flip(-1)})
         return Check("the loss", run, run(self.dense))
 
     @torch.no_grad()
@@ -139,12 +139,3 @@ def _training(given: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
         return tensors_of(model.train()(**given))
     finally:
         model.eval()
-
-
-def _loss(given: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """Its modules stay in evaluation mode, so there is no dropout."""
-    model.training = True
-    try:
-        return step(model, (), given | {"labels": given["input_ids"].flip(-1)}, only="output.loss")
-    finally:
-        model.training = False

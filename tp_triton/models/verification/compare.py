@@ -41,6 +41,15 @@ def step(model: nn.Module, args: Any, kwargs: Mapping[str, Any], only: str | Non
     return {name: y.detach() for name, y in outputs.items()} | inputs | reference.gradients(model)
 
 
+def loss_step(args: Any, kwargs: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
+    """A Hugging Face model's own loss, as in training. Its modules stay in evaluation mode, so there is no dropout."""
+    model.training = True
+    try:
+        return step(model, args, kwargs, only="output.loss")
+    finally:
+        model.training = False
+
+
 def _fresh(value: Any) -> Any:
     """A model may write to its input, and an input's gradient is one run's."""
     return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value

@@ -1,0 +1,143 @@
+"""`verify`: the proof of a plan, on the user's own inputs."""
+
+import copy
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tp_triton.comm.link import checksum
+from tp_triton.models.options import Options
+from tp_triton.models.parallelize import parallelize, require_dense, require_same_model
+from tp_triton.models.verification import compare, diagnosis
+from tp_triton.models.verification.ranks import Ranks
+
+_SHOWN = 5  # of the results that differ
+_RANDOM = (
+    "In training mode its output differs between the ranks, so its own code draws random numbers, as F.dropout and "
+    "stochastic depth do. Seed the ranks of a group alike, and name any rate inside attention or an MLP in 'dropout'."
+)
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It is the same on every rank."""
+
+    passed: bool
+    errors: Mapping[str, float]  # for each output and gradient, the relative RMS error on its worst rank
+    limit: float
+    module: str | None = None  # the first that differs, where "" is the model itself
+    cause: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        ranked = sorted(self.errors, key=lambda name: -self.errors[name])
+        if self.passed:
+            worst = f"The largest error is {self.errors[ranked[0]]:.1e}, in {ranked[0]}; the limit is {self.limit:g}."
+            return f"PASSED: {len(ranked)} outputs and gradients match the dense model's.\n{worst}"
+        lines = [f"FAILED at {self.module or 'the model itself'}.", *textwrap.wrap(str(self.cause), 110)]
+        if wrong := [name for name in ranked if self.errors[name] > self.limit]:
+            lines.append(f"{len(wrong)} of {len(ranked)} outputs and gradients are past the limit of {self.limit:g}:")
+        return "\n".join(lines + [f"  {self.errors[name]:.1e}  {name}" for name in wrong[:_SHOWN]])
+
+
+def verify(
+    model: nn.Module,
+    mesh: DeviceMesh | None,
+    *inputs: Any,
+    plan: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> Verification:
+    """Runs a sharded copy of `model` beside a dense one, and compares the outputs and every gradient.
+
+    Every rank calls this. `model` is not changed. Both copies are in fp32 and in evaluation mode, on the mesh's device,
+    so a small model of the same architecture is often the one to give. A plan that `parallelize` refuses raises here
+    too. Print the result, or read its `passed`, `module`, `cause` and `errors`.
+
+    Args:
+        model: A dense model with weights. If it is in training mode, the ranks must also agree on its output in that.
+        mesh: The one-dimensional mesh of the ranks that share the model.
+        inputs: The positional arguments of its forward, the same on every rank.
+        plan: As for `parallelize`.
+        options: The other keywords of `parallelize`.
+        keywords: The keyword arguments of its forward.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
+    if not isinstance(options := {} if options is None else options, Mapping) or set(options) - set(Options._fields):
+        raise ValueError(f"options must be a dict with some of the keys {Options._fields}, not {options!r}")
+    ranks, asked = Ranks(mesh), Options(**options)
+    require_same_model(model, mesh, (plan, asked))
+    require_dense(model)
+    if not ranks.computes or any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        raise ValueError("verify computes, so it needs real ranks, and a model that is not on the meta device")
+    if ranks.group:
+        tensors = [leaf for leaf in tree_leaves((inputs, keywords)) if isinstance(leaf, Tensor)]
+        ranks.link.require_alike("verify", {"the inputs' checksums": [checksum(x) for x in tensors]})
+    device = ranks.device if mesh else next(model.parameters(), torch.empty(0)).device
+    with compare.in_plain_fp32(device), compare.own_generators(device):
+        dense = copy.deepcopy(model).float().to(device).eval()
+        for tensor in (*dense.parameters(), *dense.buffers()) if ranks.group else ():  # they may be seeded apart
+            tensor.data = tensor.data.contiguous()
+            ranks.link.run("broadcast", tensor.data.view(-1).view(torch.uint8))
+        ours = parallelize(copy.deepcopy(dense), mesh, plan, **options)
+        return _compare(ours, dense, _given(dense, inputs, keywords, device), ranks, asked, model.training)
+
+
+def _given(dense: nn.Module, inputs: Any, keywords: Any, device: torch.device) -> Any:
+    """In fp32 and on the device. Floating-point ones take a gradient, unless the model does not allow that."""
+
+    def converted(trained: bool, x: Tensor) -> Tensor:
+        x = x.detach().to(device, copy=True)
+        return x.float().requires_grad_(trained) if x.is_floating_point() else x
+
+    try:
+        compare.step(dense, *(given := tree_map_only(Tensor, partial(converted, True), (inputs, keywords))))
+    except RuntimeError:
+        given = tree_map_only(Tensor, partial(converted, False), (inputs, keywords))
+    return given
+
+
+def _compare(ours: Any, dense: Any, given: Any, ranks: Ranks, options: Options, training: bool) -> Verification:
+    device = next(dense.parameters(), torch.empty(0)).device
+    limit = max(compare.LIMIT, 8 * torch.finfo(options.reduce_dtype or torch.float32).eps)
+
+    def forward(model: nn.Module) -> dict[str, Tensor]:
+        args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), given)
+        return compare.tensors_of(model(*args, **kwargs))
+
+    def seeded(run: Callable[[nn.Module], Any], model: nn.Module) -> Any:
+        with compare.own_generators(device, 0):
+            return run(model)
+
+    def results(model: nn.Module) -> dict[str, Tensor]:
+        """Some modules take another path without gradients, and the fused loss runs only in training mode."""
+        found = {}
+        if options.fused_loss and "labels" in given[1]:
+            found = {f"fused: {name}": y for name, y in seeded(partial(compare.loss_step, *given), model).items()}
+        with torch.set_grad_enabled(model is dense):
+            found |= {f"{name} under no_grad": y.detach() for name, y in seeded(forward, model).items()}
+        return seeded(lambda model: compare.step(model, *given), model) | found
+
+    if not (expected := results(dense)):
+        raise ValueError(f"{type(dense).__name__} returns no floating-point tensor, in a tuple, a list, a dict or alone")
+    if failure := ranks.first_failure(partial(results, ours), partial(diagnosis.of_failure, ours)):
+        return Verification(False, {}, limit, *failure)
+    errors = ranks.worst(compare.errors(results(ours), expected))
+    if wrong := [name for name, error in errors.items() if error > limit]:
+        return Verification(False, errors, limit, *diagnosis.of_mismatch(ours, dense, partial(seeded, forward), wrong, ranks))
+    if training and ranks.group:
+        if failure := ranks.first_failure(partial(forward, ours.train()), partial(diagnosis.of_failure, ours)):
+            return Verification(False, errors, limit, *failure)
+        if not compare.alike(ranks.exchange(compare.fingerprint(forward(ours)))):
+            return Verification(False, errors, limit, "", _RANDOM)
+    return Verification(True, errors, limit)
