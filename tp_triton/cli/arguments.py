@@ -43,17 +43,16 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def options_of(arguments: Namespace) -> Options:
-    """Raises if the family of `--model` cannot honour them."""
     reduce_dtype = DTYPES.get(arguments.reduce_dtype)
-    if arguments.model is not None:
-        check_options(model_sizes(arguments.model), arguments.sequence_parallel, arguments.fused_loss)
-    elif arguments.fused_loss:
+    if arguments.fused_loss and arguments.model is None:
         raise ValueError("--fused-loss needs --model")
     return Options(arguments.chunks, arguments.sequence_parallel, reduce_dtype, arguments.fused_loss)
 
 
 def shard_of(arguments: Namespace, ranks: int) -> Shard:
     sizes, options = sizes_of(arguments), options_of(arguments)
+    if arguments.model is not None:
+        check_options(sizes, options.sequence_parallel, options.fused_loss)
     scattered = options.sequence_parallel and ranks > 1
     return Shard(sizes, ranks, DTYPES[arguments.dtype], scattered, options.reduce_dtype, options.chunks)
 

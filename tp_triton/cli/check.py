@@ -43,9 +43,10 @@ def run(arguments: Namespace) -> dict[str, Any] | None:
     count = arguments.tp or ranks.launched_ranks() or max(2, torch.cuda.device_count())
     options = options_of(arguments)
     if arguments.model is not None:  # fetched once, and a bad one refused, before any rank starts
+        config = read_config(arguments.model)
         read_index(locate_checkpoint(arguments.model))
-        if options.fused_loss:  # which depends on the model's class
-            tp.parallelize(on_meta(read_config(arguments.model), torch.float32), None, fused_loss=True)
+        if options.sequence_parallel or options.fused_loss:
+            tp.parallelize(on_meta(config, torch.float32), None, **options._asdict())
     elif given := [f"--{name.replace('_', '-')}" for name, value in options._asdict().items() if value]:
         raise ValueError(f"{given[0]} needs --model: the seeded layers have their own settings")
     dtype = arguments.dtype or ("bfloat16" if arguments.model is None else "float32")

@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 import tp_triton as tp
 from tp_triton.cli import outcome
-from tp_triton.models.families import listed, import_transformers
+from tp_triton.models.families import import_transformers
 from tp_triton.models.io.config import class_of
 from tp_triton.models.options import DEFAULTS, Options
-from tp_triton.models.plan import MLP
-from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.models.recognition.inputs import candidates
+from tp_triton.models.runtime.mlp import FusedForward
 from tp_triton.models.surgery import is_conv1d
 from tp_triton.nn import reference
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
@@ -37,18 +37,15 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
     # Ours goes the way of a model too large for one device, and the dense one by transformers' own.
     ours = tp.from_pretrained(name, mesh, dtype=dtype, **options._asdict())
     dense = class_of(ours.config).from_pretrained(name, dtype=dtype).to(mesh.device_type)
-    exact, sizes = in_float64(dense), model_sizes(name)
-    tokenizer, inputs = _inputs(name, dense)
-    pattern, style = listed(dense.config).mlp
-    owner = dense.base_model.get_submodule(pattern.replace("*", "0"))
-    seen: list[Tensor] = []
-    owner.get_submodule(style.first).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    exact, (tokenizer, inputs) = in_float64(dense), _inputs(name, dense)
+    seen: dict[str, Tensor] = {}  # the input of each fused MLP that runs
+    for key, module in ours.named_modules():
+        if isinstance(module, FusedForward) and (style := module.tp_mlp) and not style.packed:
+            dense.get_submodule(f"{key}.{style.first}").register_forward_pre_hook(partial(_keep_input, seen, key))
 
     with torch.no_grad():
         texts = {"text": ours, "dense_text": dense} if dense.can_generate() else {}
-        greedy = dict(max_new_tokens=_NEW_TOKENS, do_sample=False, num_beams=1, repetition_penalty=1.0)
-        # A model whose config asks for a static cache would be compiled on a GPU, into CUDA graphs.
-        tokens = {key: model.generate(**inputs, **greedy, disable_compile=True)[0] for key, model in texts.items()}
+        tokens = {key: _generate(model, inputs) for key, model in texts.items()}
         _round_as_split(dense, ours)
         with tp.explain() as trace:
             mine = ours(**inputs)
@@ -58,16 +55,30 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
         verdicts = {what: reference.judge(mine[what], plain, truth)}
         if tokens:
             noise = (plain - truth).abs().max().item()
-            verdicts["greedy text"] = _judge_tokens(exact, tokens["text"], tokens["dense_text"], noise)
+            verdicts["greedy text"] = _judge_tokens(exact, precise, tokens["text"], tokens["dense_text"], noise)
     with tp.explain() as step:
         loss = _step(ours, inputs)
     found = loss | reference.gradients(ours)
     theirs = [_step(model, given) | reference.gradients(model) for model, given in ((dense, inputs), (exact, precise))]
     verdicts |= reference.judge_all(found, theirs[0], theirs[1], dtype)
-    verdicts = _first_mlp(owner, style, sizes, seen[-1], mesh) | verdicts
+    for key, x in list(seen.items())[:1]:
+        verdicts = _first_mlp(dense.get_submodule(key), ours.get_submodule(key), x, mesh) | verdicts
     decoded = {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
     phases = {"forward": trace.collectives, "training step": step.collectives}
     return outcome.gather(mesh, verdicts, ours, dense, **phases) | decoded
+
+
+def _keep_input(seen: dict[str, Tensor], key: str, _: nn.Module, args: Any) -> None:
+    seen[key] = args[0].detach()
+
+
+def _generate(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    """Greedily. Whisper's own `generate` would leave the decoder's first tokens out of its result."""
+    plain = partial(import_transformers().GenerationMixin.generate, model)
+    greedy = dict(max_new_tokens=_NEW_TOKENS, do_sample=False, num_beams=1, repetition_penalty=1.0)
+    prompt = {key: value for key, value in inputs.items() if key != "decoder_input_ids"}
+    # A model whose config asks for a static cache would be compiled on a GPU, into CUDA graphs.
+    return (plain if model.config.is_encoder_decoder else model.generate)(**prompt, **greedy, disable_compile=True)[0]
 
 
 def in_float64(model: Any) -> Any:
@@ -97,16 +108,19 @@ class _Float64ForFloat32(TorchFunctionMode):
 
 def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Backward from a language model's loss, which it returns, or from a seeded weighting of another's outputs."""
-    if (ids := inputs.get("input_ids")) is not None:
-        shape, generator = (_TRAINING_ROWS - 1, ids.shape[1]), torch.Generator().manual_seed(1)
+    config, generator = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(1)
+    if "input_ids" in inputs:
+        ids = {key: value for key, value in inputs.items() if key.endswith("input_ids")}
+        more = {key: (_TRAINING_ROWS - 1, value.shape[1]) for key, value in ids.items()}
         inputs = {
-            "input_ids": torch.cat([ids, torch.randint(model.config.vocab_size, shape, generator=generator).to(ids)])
+            key: torch.cat([value, torch.randint(config.vocab_size, more[key], generator=generator).to(value)])
+            for key, value in ids.items()
         }
-        model.config.pad_token_id = model.config.pad_token_id or 0  # a decoder classifies no batch without one
+        config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a decoder classifies no batch without one
     model.zero_grad()
     model.training = True  # for the fused loss. Its modules stay in evaluation mode, so there is no dropout.
-    if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")):
-        loss = model(**inputs, labels=inputs["input_ids"].flip(-1)).loss
+    if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")):
+        loss = model(**inputs, labels=inputs["decoder_" * model.config.is_encoder_decoder + "input_ids"].flip(-1)).loss
         found = {"loss": loss.detach()}
     else:
         outputs = [y for y in model(**inputs).values() if isinstance(y, Tensor)]
@@ -118,19 +132,21 @@ def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _inputs(name: str, model: Any) -> tuple[Any, dict[str, Tensor]]:
-    """A seeded image, or a sentence; for a folder without a tokenizer, seeded tokens."""
-    config, generator = model.config, torch.Generator().manual_seed(0)
-    if model.main_input_name == "pixel_values":
-        size = config.image_size
-        shape = (1, config.num_channels, *((size, size) if isinstance(size, int) else size))
-        return None, {"pixel_values": (torch.rand(shape, generator=generator) * 2 - 1).to(model.device, model.dtype)}
+    """A sentence; or seeded images or speech, or for a folder without a tokenizer, seeded tokens."""
     from transformers.utils import cached_file
 
-    tokenizer, ids = None, torch.randint(config.vocab_size, (1, 8), generator=generator)
+    if not (found := candidates(model, rows=1)):
+        raise ValueError(f"{type(model).__name__} takes neither tokens, images nor speech: check it with tp.verify")
+    inputs = next((each for each in reversed(found) if model.main_input_name in each), found[0])
+    tokenizer, inputs = None, {key: value for key, value in inputs.items() if key != "attention_mask"}
     if cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False):
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        ids = tokenizer(_SENTENCE, return_tensors="pt").input_ids
-    return tokenizer, {"input_ids": ids.to(model.device), "attention_mask": torch.ones_like(ids, device=model.device)}
+    if tokenizer and "input_ids" in inputs:
+        inputs["input_ids"] = tokenizer(_SENTENCE, return_tensors="pt").input_ids
+    if "input_ids" in inputs:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    kinds = {key: model.dtype if value.is_floating_point() else value.dtype for key, value in inputs.items()}
+    return tokenizer, {key: value.to(model.device, kinds[key]) for key, value in inputs.items()}
 
 
 def _as_linear(layer: Any) -> nn.Linear:
@@ -153,24 +169,27 @@ def _round_as_split(dense: nn.Module, ours: nn.Module) -> None:
             theirs.forward = partial(forward, theirs, isinstance(layer, RowParallelLinear), layer.ranks)
 
 
-def _judge_tokens(exact: Any, ours: Tensor, dense: Tensor, noise: float) -> reference.Verdict:
+def _judge_tokens(exact: Any, inputs: dict[str, Tensor], ours: Tensor, dense: Tensor, noise: float) -> reference.Verdict:
     """Zero for the same text. Where they part, how far ours is below the best float64 logit: a near tie may flip."""
     parted = [place for place, (mine, theirs) in enumerate(zip(ours, dense)) if mine != theirs]
     if not parted:
         return reference.Verdict(0.0, 0.0, 4 * noise)
-    logits = exact(ours[None, : parted[0]]).logits[0, -1]
+    before = ours[None, : parted[0]]
+    given = inputs | {"decoder_input_ids": before} if exact.config.is_encoder_decoder else {"input_ids": before}
+    logits = exact(**given).logits[0, -1]
     mine, theirs = ((logits.max() - logits[tokens[parted[0]]]).item() for tokens in (ours, dense))
     return reference.Verdict(mine, theirs, 4 * noise)  # two logits, each within twice PyTorch's largest error
 
 
-def _first_mlp(owner: nn.Module, style: MLP, sizes: Sizes, x: Tensor, mesh: DeviceMesh) -> dict[str, reference.Verdict]:
+def _first_mlp(owner: nn.Module, fused: Any, x: Tensor, mesh: DeviceMesh) -> dict[str, reference.Verdict]:
+    style, activation = fused.tp_mlp, fused.tp_activation[1]
     layers = [_as_linear(attrgetter(name)(owner)) for name in (style.first, style.up, style.out) if name]
     with torch.device("meta"):
-        plain = reference.MLP(sizes.hidden, sizes.intermediate, sizes.activation, gated=sizes.gated)
+        plain = reference.MLP(layers[0].in_features, layers[0].out_features, activation, gated=bool(style.up))
     for (name, _), layer in zip(list(plain.named_children()), layers):
         setattr(plain, name, layer)
-    kind: Any = tp.ParallelGatedMLP if sizes.gated else tp.ParallelMLP
-    ours = kind.from_dense(*layers, mesh, activation=sizes.activation, chunks=2)
+    kind: Any = tp.ParallelGatedMLP if style.up else tp.ParallelMLP
+    ours = kind.from_dense(*layers, mesh, activation=activation, chunks=2)
     dy = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
     exact = reference.results(copy.deepcopy(plain).double(), x.double(), dy)
     theirs = reference.results(reference.split_over(plain, mesh.size()), x, dy)

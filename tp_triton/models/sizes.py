@@ -1,10 +1,20 @@
 """A Hugging Face model's sizes, from its config alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tp_triton.models.families import activation_of, listed
-from tp_triton.models.io.config import read_config
+import torch
+
+from tp_triton.models.families import Family, activation_of, listed
+from tp_triton.models.io.config import on_meta, read_config
+from tp_triton.models.plan import MLP, Attention, BertMLP, Layer, join
+from tp_triton.models.recognition.parts import activation_in, compose, parts_of
+from tp_triton.models.runtime.mixins import find
+from tp_triton.models.styles.attention import head_counts
+from tp_triton.models.styles.linear import features_of
 from tp_triton.nn.base import check_sizes
+
+
+_BY_HAND = "Give the sizes of a similar layer instead, starting with --hidden."
 
 
 class Sizes(NamedTuple):
@@ -28,9 +38,14 @@ class Sizes(NamedTuple):
 
 def model_sizes(name: str) -> Sizes:
     config = read_config(name)
+    family = listed(config)
+    return _of_family(name, config, family) if family else _recognised(name, config)
+
+
+def _of_family(name: str, config: Any, family: Family) -> Sizes:
     from transformers.activations import ACT2FN
 
-    family, gpt2 = listed(config), config.model_type == "gpt2"
+    gpt2 = config.model_type == "gpt2"
     hidden, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
     inner = (config.n_inner or 4 * hidden) if gpt2 else config.intermediate_size
     check_sizes(hidden_size=hidden, intermediate_size=inner, num_attention_heads=heads, num_hidden_layers=layers)
@@ -40,7 +55,8 @@ def model_sizes(name: str) -> Sizes:
     asked = config.activation_function if gpt2 else getattr(config, "hidden_activation", None) or config.hidden_act
     if asked not in ACT2FN:
         raise ValueError(f"the config of {name} asks for the unknown activation {asked!r}")
-    activation = activation_of(ACT2FN[asked])
+    if (activation := activation_of(ACT2FN[asked])) is None:
+        raise ValueError(f"the activation of {name} is {type(ACT2FN[asked]).__name__}, which does not fuse. {_BY_HAND}")
     gated = family.mlp[1].up is not None
     bias = getattr(config, "mlp_bias", not gated)
     vocab = 0
@@ -56,6 +72,52 @@ def model_sizes(name: str) -> Sizes:
         branch_norms=layer.after_mlp is not None,
         scale=float(getattr(config, layer.scale)) if layer.scale else 1.0,
         dropout=bool(family.dropout and getattr(config, family.dropout)),
+    )
+
+
+def _recognised(name: str, config: Any) -> Sizes:
+    """Those of the layers that most of the model's weights are in, if they run as blocks or are BERT's."""
+    try:
+        model = on_meta(config, torch.float32)
+    except Exception as error:  # the model's own code
+        raise ValueError(f"the config of {name} does not build a model: {error}") from error
+    parts = parts_of(model)
+    recipe = compose(model, parts, {part.group: 0 for part in parts})
+    shapes: dict[str, Layer | None] = {key: None for key, s in recipe.styles.items() if isinstance(s, BertMLP)}
+    shapes |= recipe.layers
+    if not shapes or "experts" in recipe.styles.values():
+        raise ValueError(f"the layers of {name} do not all run as blocks, so their cost is not modelled. {_BY_HAND}")
+    path = max(shapes, key=lambda key: sum(p.numel() for p in model.get_submodule(key).parameters()))
+    layer, module, stack = shapes[path], model.get_submodule(path), model.get_submodule(path.rpartition(".")[0])
+    inside = {key: style for key, style in recipe.styles.items() if f"{key}.".startswith(f"{path}.")}
+    at, attention = next((pair for pair in inside.items() if isinstance(pair[1], Attention)), ("", None))
+    where, mlp = next(pair for pair in inside.items() if isinstance(pair[1], MLP))
+    assert isinstance(mlp, MLP)
+    activation = activation_in(model.get_submodule(where), mlp)
+    if not isinstance(attention, Attention) or attention.latent or attention.gates or activation is None:
+        raise ValueError(f"the cost of the attention or the activation of {name} is not modelled. {_BY_HAND}")
+
+    def features(owner: str, key: str) -> Any:
+        return features_of(model.get_submodule(join(owner, key)))
+
+    (width, hidden), size = features(at, attention.out), getattr(model.get_submodule(at), str(attention.head_dim), 0)
+    size = size or width // config.get_text_config().num_attention_heads
+    counts: Any = head_counts([features(at, key)[1] for key in attention.qkv], width, size, attention.interleaved)
+    centres = any(kind.centres for key, kind in recipe.norms.items() if key.startswith(f"{path}."))
+    sizes = Sizes(
+        hidden, features(where, mlp.out)[0], counts[0], counts[1], size, len(stack),
+        getattr(config.get_text_config(), "vocab_size", 0) if "embedding" in recipe.styles.values() else 0, activation,
+        gated=bool(mlp.up or mlp.packed), bias=model.get_submodule(join(where, mlp.out)).bias is not None,
+        norm="layer" if centres else "rms", fused_qkv=len(attention.qkv) == 1,
+    )  # fmt: skip
+    if layer is None:
+        return sizes._replace(residual="post-norm")
+    rates = [find(module, key) for key in (layer.attention_dropout, layer.mlp_dropout, *layer.rates) if key]
+    return sizes._replace(
+        residual="parallel" if layer.parallel or layer.mlp_norm is None else "pre-norm",
+        branch_norms=layer.after_mlp is not None and layer.mlp_norm is not None,
+        scale=float(getattr(module, layer.scale)) if layer.scale else 1.0,
+        dropout=any(getattr(rate, "p", rate) for rate in rates),
     )
 
 

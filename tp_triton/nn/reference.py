@@ -3,6 +3,7 @@
 With `ranks`, a layer rounds as a tensor-parallel one in plain PyTorch would: a partial for each rank, added in turn.
 """
 
+import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
@@ -164,7 +165,7 @@ def judge_all(
     ours: dict[str, Tensor], plain: dict[str, Tensor], exact: dict[str, Tensor], dtype: torch.dtype | None = None
 ) -> dict[str, Verdict]:
     """Without rotary positions, K's bias has no gradient but rounding noise, so it is measured against Q's."""
-    queries = {name: name.replace("k_proj.bias", "q_proj.bias").replace("key.bias", "query.bias") for name in exact}
+    queries = {name: re.sub(r"\bk(?=_\w+\.bias)", "q", name).replace("key.bias", "query.bias") for name in exact}
     scales = {name: _rms(exact.get(queries[name], value)) for name, value in exact.items()}
     return {name: judge(ours[name], plain[name], exact[name], dtype, scales[name]) for name in exact}
 

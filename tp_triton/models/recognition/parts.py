@@ -69,16 +69,17 @@ def parts_of(model: Any) -> list[Part]:
         inside = [(key, styles.get(join(name, key))) for key, _ in module.named_children()]
         attentions = [(key, style) for key, style in inside if isinstance(style, Attention)]
         mlps = [(key, style) for key, style in inside if isinstance(style, MLP) and not style.inline]
-        if len(attentions) == len(mlps) == 1 and families.activation_of(_activation(module, *mlps[0])):
+        if len(attentions) == len(mlps) == 1 and activation_in(module.get_submodule(mlps[0][0]), mlps[0][1]):
             own = [key for key, _ in inside if join(name, key) in norms]
             if shape := layer.shape_of(module, attentions[0], mlps[0], own):
                 found.append(Part("layer", name, [shape], outline_of(module)))
     return sorted(found, key=lambda part: ROLES.index(part.role))
 
 
-def _activation(module: nn.Module, name: str, style: MLP) -> Any:
-    held = mlp.part_of(module, join(name, str(style.activation)))
-    return getattr(nn.functional, str(style.activation), None) if held is None else held
+def activation_in(module: nn.Module, style: MLP) -> str | None:
+    """Our name for that MLP's activation. None if the GEMM's epilogue lacks it."""
+    held = mlp.part_of(module, style.activation)
+    return style.activation if held is None else families.activation_of(held)
 
 
 def _vocabulary(model: Any) -> Iterator[Part]:
