@@ -125,7 +125,9 @@ def _readers(model: nn.Module) -> dict[str, tuple[str, ...]]:
     """The modules inside each module whose parameters it reads, itself or through a method other than their call."""
     found = {}
     for name, module in model.named_modules():
-        read = set()
+        # A mixer hands its convolution to a function that reads the weight.
+        read = {key for key, child in module.named_children() if isinstance(child, nn.Conv1d)}
+        read &= {path[0] for path in attributes_read(type(module))}
         for path in attributes_read(type(module)):
             owner = module
             for depth, key in enumerate(path):

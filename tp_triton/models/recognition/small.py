@@ -15,7 +15,9 @@ from torch import nn
 from tp_triton.models.recognition.parts import outline_of
 
 MOST_PARAMETERS = 200_000_000
-_WIDTH = re.compile(r"hidden_size|d_model|n_embd|embed(ding)?_size|_dim$|^dim$|d_kv|_rank$|head_size|kv_channels|_section$")
+_WIDTH = re.compile(
+    r"hidden_size|d_model|n_embd|embed(ding)?_size|_dim$|^dim$|d_kv|d_head|d_ssm|_rank$|head_size|kv_channels|_section$"
+)
 _INNER = re.compile(r"intermediate|ffn_dim|ffn_hidden|^d_ff$|^dff$|n_inner")
 _DEPTH = re.compile(r"layers?$|depth$|blocks$")
 _EXPERTS = re.compile(r"^(?!.*(shared|zero|top))\w*experts$")
@@ -86,7 +88,7 @@ def _number(key: str, value: Any, values: dict[str, Any], cut: _Cut) -> Any:
             else _VOCABULARY if key.endswith("vocab_size") or key.startswith("vocab_size")
             else 32 if _EXPERTS.search(key)
             else 2 * patch if key == "image_size" and type(patch) is int
-            else 8 if key == "max_source_positions"
+            else 8 if key.endswith(("max_source_positions", "chunk_size", "d_state", "state_size"))
             else None
         )  # fmt: skip
         if most:

@@ -65,9 +65,9 @@ class ShardedAttention(nn.Module):
         else:
             out = dense(*args, **kwargs | changed)
         stripes.clear()  # `x` may be saved for backward, and must not keep them
-        has_weights = share.known and isinstance(out, tuple) and len(out) > 1 and isinstance(out[-1], Tensor)
-        if has_weights and (given.get("output_attentions") or _recording_attentions()):
-            return *out[:-1], all_heads(out[-1], share)
+        if share.known and isinstance(out, tuple | list) and (given.get("output_attentions") or _recording()):
+            places = [place for place, y in enumerate(out) if place and isinstance(y, Tensor) and y.dim() == 4]
+            return type(out)([all_heads(y, share) if [place] == places[-1:] else y for place, y in enumerate(out)])
         return out
 
     def tp_shared_layers(self, x: Tensor, given: dict[str, Any]) -> list[Any]:
@@ -113,7 +113,7 @@ def all_heads(weights: Tensor, share: HeadShare) -> Tensor:
     return pairs.gather(own, share.group, 1 - own.dim(), share.heads // share.dealt).flatten(1, 2)
 
 
-def _recording_attentions() -> bool:
+def _recording() -> bool:
     """Some families keep `output_attentions` from their attention modules, so only the collector knows."""
     from transformers.utils.output_capturing import _active_collector
 

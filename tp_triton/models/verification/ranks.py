@@ -1,5 +1,6 @@
 """Running code that may fail on some ranks only, without leaving the others in a collective."""
 
+import textwrap
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -21,7 +22,7 @@ class _Alone(SilentLink):
 
 
 def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
 
 
 class Ranks:
