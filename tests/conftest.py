@@ -29,6 +29,10 @@ from tests import ranks  # noqa: E402
 from tp_triton.schedule import tables  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--write-docs", action="store_true", help="renew the parts of the manual that tests write")
+
+
 def pytest_generate_tests(metafunc):
     if "mesh" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("ranks")

@@ -30,6 +30,21 @@ _SIZES = {
     130: "eos_token_id",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+# With the end of the name of each one's auto class.
+OTHER_KINDS = (
+    *[(family, "MaskedLM") for family in ("bert", "roberta", "distilbert", "modernbert", "deberta-v2")],
+    *[(family, "Seq2SeqLM") for family in ("t5", "bart")],
+    ("whisper", "SpeechSeq2Seq"),
+    *[(family, "ImageClassification") for family in ("vit", "deit", "beit", "dinov2", "clip", "siglip")],
+    *[(family, "ImageTextToText") for family in ("llava", "qwen2_5_vl", "gemma3")],
+)
+_IMAGE_TOKEN = 120
+_CHANGES = {
+    "llava": dict(image_token_index=_IMAGE_TOKEN),
+    "gemma3": dict(image_token_index=_IMAGE_TOKEN, mm_tokens_per_image=4),
+    "qwen2_5_vl": dict(image_token_id=_IMAGE_TOKEN, video_token_id=121, vision_start_token_id=122),
+    "modernbert": dict(cls_token_id=1, sep_token_id=2),
+}
 
 
 def tiny_config(kind, **changes):
@@ -49,7 +64,10 @@ def tiny_config(kind, **changes):
 def build_any(family, task="CausalLM", **changes):
     """`task` ends the name of an auto class. Raises if the type does not build from these sizes."""
     auto = getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel")
-    config = tiny_config(transformers.CONFIG_MAPPING[family], **changes)
+    config = tiny_config(transformers.CONFIG_MAPPING[family], **_CHANGES.get(family, {}) | changes)
+    if family == "qwen2_5_vl":
+        config.text_config.rope_parameters["mrope_section"] = [2, 1, 1]
+        config.vision_config.fullatt_block_indexes = [1]
     with torch.device("meta"):
         assert sum(parameter.numel() for parameter in auto.from_config(config).parameters()) < 3e6, "it is not tiny"
     torch.manual_seed(0)
@@ -64,6 +82,28 @@ def tokens(rows=3, length=9):
     """Of another shape than those with which `parallelize` tries its small copy."""
     ids = torch.randint(3, 100, (rows, length), generator=torch.Generator().manual_seed(5)).to(DEVICE)
     return dict(input_ids=ids, labels=ids)
+
+
+def inputs_for(model):
+    """Tokens, images or speech. A vision-language model gets an image in each row."""
+    given, generator = tokens(), torch.Generator().manual_seed(5)
+
+    def numbers(*shape):
+        return torch.randn(shape, generator=generator).to(DEVICE)
+
+    if model.main_input_name == "input_features":
+        return dict(input_features=numbers(3, 8, 16), labels=given["labels"])
+    if model.main_input_name == "pixel_values":
+        return dict(pixel_values=numbers(3, 3, 8, 8), labels=given["labels"][:, 0] % 2)
+    if model.config.model_type == "qwen2_5_vl":  # whose four patches are merged into one token
+        given["input_ids"][:, :2] = torch.tensor([122, _IMAGE_TOKEN])
+        grid = torch.tensor([[1, 2, 2]] * 3, device=DEVICE)
+        kinds = (given["input_ids"] == _IMAGE_TOKEN).int()
+        return given | dict(pixel_values=numbers(12, 96), image_grid_thw=grid, mm_token_type_ids=kinds)
+    if model.config.model_type in ("llava", "gemma3"):
+        given["input_ids"][:, 1:5] = _IMAGE_TOKEN
+        return given | dict(pixel_values=numbers(3, 3, 8, 8))
+    return given
 
 
 def results(model, inputs):
