@@ -58,7 +58,9 @@ class Norm(nn.Module):
 class GPT(nn.Module):
     def __init__(self, rate=0.1, flash=True):
         super().__init__()
-        layers = [dict(ln_1=Norm(), attn=CausalAttention(rate, flash), ln_2=Norm(), mlp=FeedForward(rate)) for _ in "ab"]
+        layers = [
+            dict(ln_1=Norm(), attn=CausalAttention(rate, flash), ln_2=Norm(), mlp=FeedForward(rate)) for _ in "ab"
+        ]
         tables = dict(wte=nn.Embedding(131, WIDTH), wpe=nn.Embedding(16, WIDTH))
         self.transformer = nn.ModuleDict(tables | dict(h=nn.ModuleList(map(nn.ModuleDict, layers))))
         self.lm_head = nn.Linear(WIDTH, 131, bias=False)
@@ -139,14 +141,19 @@ def whole_transformer():
     model = nn.Transformer(WIDTH, HEADS, 2, 2, 40, activation="gelu")
     plan = {"*.layers.*": "mlp", "*.layers.*.*_attn": "attention"}
     mask = model.generate_square_subsequent_mask(4, DEVICE)
-    return model, plan, (randn(5, 2, WIDTH), randn(4, 2, WIDTH)), dict(tgt_mask=mask, memory_key_padding_mask=_padding())
+    return (
+        model,
+        plan,
+        (randn(5, 2, WIDTH), randn(4, 2, WIDTH)),
+        dict(tgt_mask=mask, memory_key_padding_mask=_padding()),
+    )
 
 
 BROUGHT = {
     "nanoGPT": gpt,
     "nanoGPT without flash": lambda: gpt(flash=False),
     "timm": timm_vit,
-    "timm with norms and dropout": lambda: timm_vit(qk_norm=True, init_values=0.5, proj_drop_rate=0.1, attn_drop_rate=0.1),
+    "timm with more parts": lambda: timm_vit(qk_norm=True, init_values=0.5, proj_drop_rate=0.1, attn_drop_rate=0.1),
     "diffusion": diffusion_block,
     "encoder layer": encoder_layer,
     "pre-norm encoder layer": lambda: encoder_layer(norm_first=True, activation=nn.Mish(), bias=False),

@@ -14,10 +14,12 @@ VOCAB = 131
 # One config for every type. A type takes those of the names that its own config has.
 _SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
-    32: "hidden_size d_model n_embd dim embed_dim emb_dim word_embed_proj_dim embedding_size hidden_dim out_hidden_size",
+    32: "hidden_size d_model n_embd dim embed_dim emb_dim word_embed_proj_dim embedding_size hidden_dim "
+    "out_hidden_size",
     48: "intermediate_size ffn_dim d_ff n_inner dff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size shared_intermediate_size",
-    24: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size",
+    24: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size "
+    "moe_shared_expert_intermediate_size",
     4: "num_attention_heads num_heads n_head n_heads decoder_attention_heads encoder_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim rotary_dim patch_size",
     2: "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers num_decoder_layers depth "

@@ -52,7 +52,9 @@ def examine(mesh, family, task, folder):
     found = results(ours, inputs)
     assert ("output" in found) != ours.training
     assert_as_dense(found, {name: value for name, value in expected.items() if name != "output" or not ours.training})
-    torch.testing.assert_close(type(dense).from_pretrained(saved).state_dict(), dense.cpu().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        type(dense).from_pretrained(saved).state_dict(), dense.cpu().state_dict(), rtol=0, atol=0
+    )
     experts = any(hasattr(module, "tp_experts_class") for module in ours.modules())
     layers = "block" if "block" in ops else "experts" if experts else "fused MLP" if "mlp" in ops else "unfused"
     whole = sorted({re.split(r"\.\d+\.", name)[-1] for name in report.whole})

@@ -116,6 +116,15 @@ def test_a_wrong_attention_style_fails_at_attention(mesh, changes):
     assert not verdict and verdict.module.startswith("transformer.h.0.attn") and "interleaved" in verdict.cause
 
 
+def test_gates_that_start_as_zeros_do_not_hide_a_wrong_plan(mesh):
+    model, plan, args, _ = brought("diffusion")
+    for parameter in model.modulation.parameters():
+        nn.init.zeros_(parameter)
+    assert tp.verify(model, mesh, *args, plan=plan)
+    assert not tp.verify(model, mesh, *args, plan=plan | {"attn": plan["attn"] | dict(interleaved=True)})
+    assert not any(parameter.any() for parameter in model.modulation.parameters())
+
+
 class Noisy(nn.Module):
     def forward(self, x):
         return F.dropout(x, 0.5, self.training)

@@ -169,7 +169,9 @@ def _round_as_split(dense: nn.Module, ours: nn.Module) -> None:
             theirs.forward = partial(forward, theirs, isinstance(layer, RowParallelLinear), layer.ranks)
 
 
-def _judge_tokens(exact: Any, inputs: dict[str, Tensor], ours: Tensor, dense: Tensor, noise: float) -> reference.Verdict:
+def _judge_tokens(
+    exact: Any, inputs: dict[str, Tensor], ours: Tensor, dense: Tensor, noise: float
+) -> reference.Verdict:
     """Zero for the same text. Where they part, how far ours is below the best float64 logit: a near tie may flip."""
     parted = [place for place, (mine, theirs) in enumerate(zip(ours, dense)) if mine != theirs]
     if not parted:

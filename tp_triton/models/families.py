@@ -123,7 +123,15 @@ LATENT, BEFORE_LATENT = "kv_a_proj_with_mqa", ("q_a_proj", "q_a_layernorm", "kv_
 BIASES = ("alibi", "position_bias")
 HEAD_DIMS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "depth", "v_head_dim")
 GROUP_COUNTS = ("num_key_value_groups", "num_queries_per_kv")
-WIDTHS = ("all_head_size", "split_size", "embed_dim", "hidden_size", "inner_dim", "d_model_size", "attention_hidden_size")
+WIDTHS = (
+    "all_head_size",
+    "split_size",
+    "embed_dim",
+    "hidden_size",
+    "inner_dim",
+    "d_model_size",
+    "attention_hidden_size",
+)
 WEIGHT_DROPOUTS = ("attention_dropout", "attn_dropout", "attn_drop", "dropout", "dropout_prob", "attn_dropout_p")
 
 STATES = ("training", "gradient_checkpointing", "name_or_path")  # attributes that are not part of a module's structure

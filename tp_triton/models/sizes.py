@@ -13,7 +13,6 @@ from tp_triton.models.styles.attention import head_counts
 from tp_triton.models.styles.linear import features_of
 from tp_triton.nn.base import check_sizes
 
-
 _BY_HAND = "Give the sizes of a similar layer instead, starting with --hidden."
 
 
@@ -68,7 +67,7 @@ def _of_family(name: str, config: Any, family: Family) -> Sizes:
         return sizes._replace(residual="post-norm")
     return sizes._replace(
         fused_qkv=family.fused_qkv,
-        residual="parallel" if layer.parallel and getattr(config, layer.parallel) else "pre-norm",
+        residual="parallel" if layer.parallel and getattr(config, str(layer.parallel)) else "pre-norm",
         branch_norms=layer.after_mlp is not None,
         scale=float(getattr(config, layer.scale)) if layer.scale else 1.0,
         dropout=bool(family.dropout and getattr(config, family.dropout)),

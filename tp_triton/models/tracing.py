@@ -115,9 +115,13 @@ def upstream(node: Node) -> set[Node]:
     return found
 
 
+def attributes_read(module: nn.Module) -> frozenset[tuple[str, ...]]:
+    """Each chain such as `self.conv.weight` in the module's own methods, other than those that build it."""
+    return _attributes_read(type(module))
+
+
 @cache
-def attributes_read(kind: type) -> frozenset[tuple[str, ...]]:
-    """Each chain such as `self.conv.weight` in the methods of a model's class, other than those that build it."""
+def _attributes_read(kind: Any) -> frozenset[tuple[str, ...]]:
     own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "transformers.modeling_utils"))]
     methods = [inspect.unwrap(f) for base in own for name, f in vars(base).items() if "init" not in name]
     codes, found = [method.__code__ for method in methods if inspect.isfunction(method)], set[tuple[str, ...]]()

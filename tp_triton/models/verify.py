@@ -60,8 +60,9 @@ def verify(
     """Runs a sharded copy of `model` beside a dense one, and compares the outputs and every gradient.
 
     Every rank calls this. `model` is not changed. Both copies are in fp32 and in evaluation mode, on the mesh's device,
-    so a small model of the same architecture is often the one to give. A plan that `parallelize` refuses raises here
-    too. Print the result, or read its `passed`, `module`, `cause` and `errors`.
+    so a small model of the same architecture is often the one to give. In both, parameters that are all zeros are given
+    random values. A plan that `parallelize` refuses raises here too. Print the result, or read its `passed`,
+    `module`, `cause` and `errors`.
 
     Args:
         model: A dense model with weights. If it is in training mode, the ranks must also agree on its output in that.
@@ -86,11 +87,22 @@ def verify(
     device = ranks.device if mesh else next(model.parameters(), torch.empty(0)).device
     with compare.in_plain_fp32(device), compare.own_generators(device):
         dense = copy.deepcopy(model).float().to(device).eval()
+        _fill_zeros(dense)
         for tensor in (*dense.parameters(), *dense.buffers()) if ranks.group else ():  # they may be seeded apart
             tensor.data = tensor.data.contiguous()
             ranks.link.run("broadcast", tensor.data.view(-1).view(torch.uint8))
         ours = parallelize(copy.deepcopy(dense), mesh, plan, **options)
         return _compare(ours, dense, _given(dense, inputs, keywords, device), ranks, asked, model.training)
+
+
+@torch.no_grad()
+def _fill_zeros(model: nn.Module) -> None:
+    """A gate or an output layer that starts as zeros, as a diffusion transformer's do, would hide all before it."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not parameter.any():
+            scale = 0.5 * parameter[0].numel() ** -0.5 if parameter.dim() > 1 and parameter.numel() else 0.125
+            parameter.copy_(torch.randn(parameter.shape, generator=generator) * scale)
 
 
 def _given(dense: nn.Module, inputs: Any, keywords: Any, device: torch.device) -> Any:
@@ -129,12 +141,16 @@ def _compare(ours: Any, dense: Any, given: Any, ranks: Ranks, options: Options, 
         return seeded(lambda model: compare.step(model, *given), model) | found
 
     if not (expected := results(dense)):
-        raise ValueError(f"{type(dense).__name__} returns no floating-point tensor, in a tuple, a list, a dict or alone")
+        raise ValueError(
+            f"{type(dense).__name__} returns no floating-point tensor, in a tuple, a list, a dict or alone"
+        )
     if failure := ranks.first_failure(partial(results, ours), partial(diagnosis.of_failure, ours)):
         return Verification(False, {}, limit, *failure)
     errors = ranks.worst(compare.errors(results(ours), expected))
     if wrong := [name for name, error in errors.items() if error > limit]:
-        return Verification(False, errors, limit, *diagnosis.of_mismatch(ours, dense, partial(seeded, forward), wrong, ranks))
+        return Verification(
+            False, errors, limit, *diagnosis.of_mismatch(ours, dense, partial(seeded, forward), wrong, ranks)
+        )
     if training and ranks.group:
         if failure := ranks.first_failure(partial(forward, ours.train()), partial(diagnosis.of_failure, ours)):
             return Verification(False, errors, limit, *failure)

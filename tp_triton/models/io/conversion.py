@@ -46,7 +46,9 @@ def by_model_name(model: Any, index: dict[str, Stored], names: list[str]) -> dic
         try:
             blanks = convert(lambda stored: torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
         except (RuntimeError, ValueError, KeyError) as error:
-            raise ValueError(f"the checkpoint's {len(parts)} tensors for {name} do not fit together: {error}") from error
+            raise ValueError(
+                f"the checkpoint's {len(parts)} tensors for {name} do not fit together: {error}"
+            ) from error
         for target, blank in blanks.items():
             read = partial(_read, convert, target)
             found[target] = parts[0][1]._replace(key=target, shape=tuple(blank.shape), convert=read)

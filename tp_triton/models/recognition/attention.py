@@ -27,7 +27,7 @@ def styles_of(model: nn.Module, name: str) -> list[Attention]:
         return []
     widths, width, usual = [features(key)[1] for key in qkv], features(out)[0], qkv[-1] in families.INTERLEAVED
     latent = families.LATENT if features(families.LATENT) else None
-    sizes = [key for key in families.HEAD_DIMS[::-1 if latent else 1] if type(getattr(module, key, None)) is int]
+    sizes = [key for key in families.HEAD_DIMS[:: -1 if latent else 1] if type(getattr(module, key, None)) is int]
     numbers = [value for key, value in vars(module).items() if _counts_heads(key, value)]
     size = getattr(module, sizes[0]) if sizes else width // max(numbers) if numbers else 0
     if not size or (found := head_counts(widths, width, size, usual)) is None or (len(qkv) == 1 and found[1] == 1):
@@ -55,7 +55,7 @@ def _counts_heads(key: str, value: Any) -> bool:
 
 
 def _counts(module: Any, count: int, kv_count: int, width: int) -> dict[str, str]:
-    read, values = attributes_read(type(module)), dict(vars(module))
+    read, values = attributes_read(module), dict(vars(module))
     values |= {".".join(path): part_of(module, ".".join(path)) for path in read if path[:-1] == ("config",)}
     found = {}
     for key, value in values.items():
@@ -71,7 +71,7 @@ def _counts(module: Any, count: int, kv_count: int, width: int) -> dict[str, str
 def _dropout(module: Any) -> tuple[str, ...]:
     """A rank's own draws end at the output projection, so any rate may be listed, and only a module must be right."""
     modules = [key for key in families.WEIGHT_DROPOUTS if type(part_of(module, key)) is nn.Dropout]
-    read = attributes_read(type(module))
+    read = attributes_read(module)
     return *modules, *rates_of(module), *sorted(".".join(p) for p in read if p[:-1] == ("config",) and "drop" in p[1])
 
 

@@ -73,7 +73,7 @@ class Baseline:
     def _add_training(self) -> None:
         def states() -> list[Any]:
             own = [default_generator(each).get_state().tolist() for each in (self.ranks.device, torch.device("cpu"))]
-            return [*own, np.random.get_state(legacy=False)["state"]["pos"]]  # type: ignore[index]
+            return [*own, np.random.get_state(legacy=False)["state"]["pos"]]
 
         before, expected = states(), _training(self.inputs, copy.deepcopy(self.dense))
         self.random = states() != before

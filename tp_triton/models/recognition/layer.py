@@ -42,7 +42,10 @@ def shape_of(
             return None
         if graphs.call(second.core)[0] is None or not _passes_arguments_on(module, first.core):
             return None
-        ends, rates = [], [*_inner_rates(module, *attention), *(join(mlp[0], k) for k in (*mlp[1].then, *mlp[1].dropout))]
+        ends, rates = (
+            [],
+            [*_inner_rates(module, *attention), *(join(mlp[0], k) for k in (*mlp[1].then, *mlp[1].dropout))],
+        )
         for names in (first.dropouts, second.dropouts):
             single = len(names) == 1 and isinstance(find(module, names[0]), nn.Module)
             ends.append(names[0] if single else None)

@@ -23,7 +23,9 @@ def reasons(model: Any, recipe: Recipe, parts: list[Part], failures: dict[Any, s
                 found[join(part.name, key)] = failures.get(part.group, "the small copy's inputs do not reach it")
     settled = set(found)
     for name, style in recipe.styles.items():
-        inner = (style.first, style.out) if isinstance(style, MLP) else (style.out,) if isinstance(style, Attention) else ()
+        inner = (
+            (style.first, style.out) if isinstance(style, MLP) else (style.out,) if isinstance(style, Attention) else ()
+        )
         settled |= {name, *(join(name, key) for key in inner)}
     around = {name[:end] for name in settled for end, letter in enumerate(f"{name}.") if letter == "."}
 

@@ -60,7 +60,7 @@ def _read(module: nn.Module, names: MLP, result: Any, x: str) -> MLP | None:
     for activated, *gated in (factors, factors[::-1]):
         activation, pre = graphs.call(activated)
         if isinstance(pre, Node) and pre.target in (F.gelu, F.relu, F.silu) and not any(pre.kwargs.values()):
-            activation, pre = pre.target.__name__, pre.args[0]  # type: ignore[union-attr]
+            activation, pre = pre.target.__name__, pre.args[0]
         elif activation is None or not is_elementwise(find(module, activation)):
             continue
         sources = [_source(node, x) for node in (pre, *gated)]

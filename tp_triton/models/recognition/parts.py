@@ -1,6 +1,6 @@
 """The parts of a Hugging Face model that look as if they could be sharded or fused, and the recipe that some make."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -23,12 +23,12 @@ class Part(NamedTuple):
     role: str
     name: str
     readings: list[Any]  # what it may be, the likeliest first: styles, or a `NormKind` or a `Layer`
-    outline: Hashable
+    outline: tuple[Any, ...]
 
     @property
     def group(self) -> Any:
         """Parts that stand or fall together, since they may hand each other a rank's own heads."""
-        return self.role, None if self.role == "vocabulary" else self.outline[0]  # type: ignore[index]
+        return self.role, None if self.role == "vocabulary" else self.outline[0]
 
 
 def outline_of(module: nn.Module) -> tuple[Any, ...]:
@@ -51,7 +51,7 @@ def parts_of(model: Any) -> list[Part]:
     for name, module in modules:
         if families.EXPERT_LIST.search(name) or families.is_pretrained(module):
             continue
-        readings = {
+        readings: dict[str, list[Any]] = {
             "attention": attention.styles_of(model, name),
             "mlp": [mlp.style_of(module)],
             "experts": ["experts"] * bool(layout_of(module)) if list(module.parameters(recurse=False)) else [],
@@ -127,8 +127,8 @@ def _readers(model: nn.Module) -> dict[str, tuple[str, ...]]:
     for name, module in model.named_modules():
         # A mixer hands its convolution to a function that reads the weight.
         read = {key for key, child in module.named_children() if isinstance(child, nn.Conv1d)}
-        read &= {path[0] for path in attributes_read(type(module))}
-        for path in attributes_read(type(module)):
+        read &= {path[0] for path in attributes_read(module)}
+        for path in attributes_read(module):
             owner = module
             for depth, key in enumerate(path):
                 value = mlp.part_of(owner, key)

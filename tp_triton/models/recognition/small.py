@@ -64,7 +64,7 @@ def _head_dim(config: Any) -> int:
 
 def _shrunk(values: dict[Any, Any], cut: _Cut) -> dict[Any, Any]:
     lengths = {value for key, value in values.items() if type(value) is int and _DEPTH.search(str(key))}
-    found = {}
+    found: dict[Any, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             found[key] = _shrunk(value, cut)

@@ -18,6 +18,7 @@ from tp_triton.models.recipe import Recipe
 from tp_triton.models.recognition import leftovers, small
 from tp_triton.models.recognition.checks import Baseline, Check
 from tp_triton.models.recognition.parts import Part, compose, parts_of
+from tp_triton.models.runtime.loss import Logits
 from tp_triton.models.shard import shard
 from tp_triton.models.tracing import arguments_of
 from tp_triton.models.verification import compare
@@ -64,6 +65,7 @@ def _quiet() -> Iterator[None]:
 
 class _Trial:
     baseline: Baseline
+    logits: Logits | None
 
     def __init__(self, model: Any, ranks: Ranks, seed: int) -> None:
         self.ranks, self.name, self.logits, failures = ranks, type(model).__name__, None, []

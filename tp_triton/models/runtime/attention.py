@@ -66,8 +66,8 @@ class ShardedAttention(nn.Module):
             out = dense(*args, **kwargs | changed)
         stripes.clear()  # `x` may be saved for backward, and must not keep them
         if share.known and isinstance(out, tuple | list) and (given.get("output_attentions") or _recording()):
-            places = [place for place, y in enumerate(out) if place and isinstance(y, Tensor) and y.dim() == 4]
-            return type(out)([all_heads(y, share) if [place] == places[-1:] else y for place, y in enumerate(out)])
+            maps = [place for place, y in enumerate(out) if place and isinstance(y, Tensor) and y.dim() == 4]
+            return type(out)([all_heads(y, share) if [place] == maps[-1:] else y for place, y in enumerate(out)])
         return out
 
     def tp_shared_layers(self, x: Tensor, given: dict[str, Any]) -> list[Any]:
@@ -130,7 +130,9 @@ class SharedKey(nn.Module):
         y = super().forward(*args, **kwargs)
         if not y.requires_grad:
             return y
-        return torch.cat([y[..., : self.tp_latent], pairs.sum_gradient(y[..., self.tp_latent :], self.tp_key_group)], -1)
+        return torch.cat(
+            [y[..., : self.tp_latent], pairs.sum_gradient(y[..., self.tp_latent :], self.tp_key_group)], -1
+        )
 
 
 class LocalConfig:

@@ -32,7 +32,7 @@ class ShardedExperts(nn.Module):
     tp_reduce_dtype: torch.dtype | None = None
 
     def forward(self, *args: Any, tp_shared: tuple[Callable[..., Tensor], Any] | None = None, **kwargs: Any) -> Tensor:
-        given = [*args, *kwargs.values(), None if tp_shared is None else tp_shared[1]]
+        given: list[Any] = [*args, *kwargs.values(), None if tp_shared is None else tp_shared[1]]
         places = [place for place, value in enumerate(given) if isinstance(value, Tensor)]
         dtype = self.tp_reduce_dtype or given[0].dtype
         for place, tensor in zip(places, pairs.sum_together([given[place] for place in places], self.tp_group, dtype)):

@@ -57,7 +57,7 @@ class FusedModule(FusedForward):
         y = self.tp_compute(args[0], layers)
         rest = list(self)[3:] if isinstance(self, nn.Sequential) else [find(self, name) for name in self.tp_mlp.then]
         for step in rest:
-            y = step(y) if callable(step) else F.dropout(y, step, self.training)
+            y = F.dropout(y, step, self.training) if isinstance(step, int | float) else step(y)
         return y
 
 

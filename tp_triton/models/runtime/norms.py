@@ -12,8 +12,6 @@ from tp_triton.ops.add_norm import add_norm
 from tp_triton.ops.tensors import Norm
 from tp_triton.sharding import local
 
-_AFFINE = ("weight", "bias")
-
 
 class NormKind(NamedTuple):
     eps: str  # the attribute that holds it
@@ -73,9 +71,10 @@ class WideNorm(ReplicatedLeaf):
     tp_counted: HeadSlice  # of its input's heads: a KV head that several ranks compute counts on one of them
 
     def forward(self, x: Tensor) -> Tensor:
-        kind, group, own = self.tp_norm, self.tp_summed_over, self._parameters
-        whole: Any = own["weight"]
-        weight, bias = [None if own.get(key) is None else self.tp_local(own[key], key).float() for key in _AFFINE]
+        own: Any = self._parameters
+        kind, group, whole = self.tp_norm, self.tp_summed_over, own["weight"]
+        weight = self.tp_local(whole, "weight").float()
+        bias = self.tp_local(own["bias"], "bias").float() if kind.biased else None
         counted = self.tp_counted.of(wide := x.float())
         sums = torch.stack([counted.sum(-1), counted.square().sum(-1)], -1)
         mean, square = (pairs.sum_gradient(pairs.sum_partials(sums, group), group) / len(whole)).split(1, -1)

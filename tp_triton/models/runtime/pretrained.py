@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tp_triton.comm.groups import link_named
+from tp_triton.models.runtime.attention import ShardedAttention
 from tp_triton.nn.callers import callers
 from tp_triton.nn.linear import ColumnParallelLinear
 from tp_triton.ops.dropout import default_generator
@@ -65,7 +66,7 @@ class ShardedPretrained(SavedTogether):
         """A cache that is made ahead of a compiled prefill has this rank's heads. With None, the first keys make it."""
         dense: Any = super()
         shape = dense._get_static_cache_init_shape()
-        heads = [module.tp_share.cached for module in self.modules() if hasattr(module, "tp_share")]
+        heads = [module.tp_share.cached for module in self.modules() if isinstance(module, ShardedAttention)]
         if shape is None or not self.tp_group:
             return shape
         layers = self.config.get_text_config(decoder=True).num_hidden_layers

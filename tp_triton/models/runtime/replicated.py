@@ -51,7 +51,7 @@ class Replicated(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outer = _thread.running
         try:
-            read = [child for child in self.children() if isinstance(child, PASSIVE)]
+            read: list[nn.Module] = [child for child in self.children() if isinstance(child, PASSIVE)]
             read += [module for name in self.tp_reads for module in self.get_submodule(name).modules()]
             _thread.running = (*outer, self, *read)
             return super().forward(*args, **kwargs)

@@ -91,7 +91,7 @@ def head_counts(widths: list[int], width: int, size: int, interleaved: bool) -> 
 
 def _layouts(widths: list[int], dealing: Dealing, size: int, interleaved: bool) -> list[dict[str, Any]]:
     """For each projection, `Projection`'s keywords."""
-    count, kv_count = dealing.count, dealing.kv_count
+    count, kv_count = dealing.query_count, dealing.kv_count
     queries = dict(heads=count, head_dim=widths[0] // count)
     if len(widths) == 3:
         return [queries, *(dict(heads=kv_count, head_dim=w // kv_count, serves=dealing.heads()) for w in widths[1:])]
@@ -107,13 +107,13 @@ def _local_counts(name: str, module: nn.Module, style: Attention, dealing: Deali
     """A forward that still went by the whole head count could cut this rank's heads smaller, with no error."""
     for key, value in vars(module).items():
         counts_heads = "head" in key and not any(word in key for word in ("dim", "size", "width"))
-        whole = type(value) is int and value in (dealing.count, dealing.kv_count)
+        whole = type(value) is int and value in (dealing.query_count, dealing.kv_count)
         if counts_heads and whole and key not in (*style.counts, style.head_dim):
             raise ValueError(f"{join(name, key)}={value} looks like a head count: list it in the plan's 'counts'")
     queries, keys = len(dealing.queries()), len(dealing.keys())
     local = dict(zip(COUNTS, (queries, keys, queries // keys, queries * size)))
     own: dict[str, Any] = {}
-    of_config = {}
+    of_config: dict[str, int] = {}
     for key, meaning in style.counts.items():
         owner, _, attribute = key.rpartition(".")
         holder = getattr(module, "config", None) if owner == "config" else None if owner else module

@@ -9,7 +9,7 @@ from tp_triton.sharding import span
 
 
 class Dealing(NamedTuple):
-    count: int
+    query_count: int
     kv_count: int
     together: int  # query heads that go to one rank: those of a KV head, if one layer computes Q, K and V
     ranks: int
@@ -17,7 +17,7 @@ class Dealing(NamedTuple):
 
     def heads(self) -> Heads:
         if self.together == 1:
-            return Heads.of(self.count, self.kv_count, self.ranks, self.rank)
+            return Heads.of(self.query_count, self.kv_count, self.ranks, self.rank)
         own = span(self.kv_count, self.ranks, self.rank)
         return Heads(own.start * self.together, own.stop * self.together, own.start, own.stop, self.together, True)
 

@@ -43,7 +43,7 @@ def _use(surgery: Surgery, path: str, heads: HeadSlice) -> None:
 
 
 def _wide_norm(surgery: Surgery, path: str, dealing: Dealing, size: int) -> None:
-    norm, widths = surgery.get(path), (dealing.count * size, dealing.kv_count * size)
+    norm, widths = surgery.get(path), (dealing.query_count * size, dealing.kv_count * size)
     if (kind := norm_kind(norm)) is None or len(norm.weight) not in widths:
         raise ValueError(f"{path} is not a LayerNorm or an RMSNorm over all heads, which have {widths} features")
     of_keys = len(norm.weight) != widths[0]
@@ -54,7 +54,7 @@ def _wide_norm(surgery: Surgery, path: str, dealing: Dealing, size: int) -> None
 
 
 def _per_head(surgery: Surgery, path: str, dealing: Dealing) -> None:
-    shape, counts = surgery.get(path).shape, (dealing.count, dealing.kv_count)
+    shape, counts = surgery.get(path).shape, (dealing.query_count, dealing.kv_count)
     table = isinstance(surgery.get(path.rpartition(".")[0]), nn.Embedding)  # which has a row for each distance
     axes = [axis for axis, length in enumerate(shape) if length in counts and (axis or not table)]
     axes.sort(key=lambda axis: shape[axis] == 1)

@@ -33,7 +33,7 @@ def takes_width_from_input(module: nn.Module, style: Attention, heads: int) -> b
 
     def shapes_heads(use: Node) -> bool:
         if use.target is operator.floordiv:
-            return use.args[1] == heads and "heads" in style.counts.values()
+            return bool(use.args[1] == heads) and "heads" in style.counts.values()
         return use.target in ("view", "reshape") and all(node.target != style.out for node in upstream(use))
 
     return bool(uses) and all(map(shapes_heads, uses))

@@ -21,7 +21,9 @@ def tensors_of(value: Any, name: str = "output") -> dict[str, Tensor]:
     """The floating-point tensors in a result. transformers' caches, which hold a rank's own heads, are not opened."""
     if isinstance(value, Tensor):
         return {name: value} if value.is_floating_point() else {}
-    items: Any = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
+    items: Any = (
+        value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
+    )
     return {path: tensor for key, item in items for path, tensor in tensors_of(item, f"{name}.{key}").items()}
 
 
@@ -85,7 +87,9 @@ def fingerprint(outputs: Mapping[str, Tensor]) -> list[float]:
 
 
 def alike(fingerprints: list[list[float]]) -> bool:
-    return all(len(each) == len(fingerprints[0]) and np.allclose(each, fingerprints[0], 0, LIMIT) for each in fingerprints)
+    return all(
+        len(each) == len(fingerprints[0]) and np.allclose(each, fingerprints[0], 0, LIMIT) for each in fingerprints
+    )
 
 
 @contextmanager

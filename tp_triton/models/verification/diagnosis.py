@@ -30,7 +30,8 @@ _FUSED = (
 )
 _PARTIAL = (
     "It is whole on every rank, but a rank applies it only to its own heads or features, and nothing sums the ranks' "
-    "gradients. Give the module around it the style 'attention', and list it in 'head_norms', 'wide_norms' or 'per_head'."
+    "gradients. Give the module around it the style 'attention', and list it in 'head_norms', 'wide_norms' or "
+    "'per_head'."
 )
 _UNSUMMED = (
     "After it, a whole tensor meets a rank's own heads or features, as in a product or a mask, and nothing sums the "
