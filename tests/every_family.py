@@ -45,6 +45,7 @@ _CHANGES = {
     "llava": dict(image_token_index=_IMAGE_TOKEN),
     "gemma3": dict(image_token_index=_IMAGE_TOKEN, mm_tokens_per_image=4),
     "qwen2_5_vl": dict(image_token_id=_IMAGE_TOKEN, video_token_id=121, vision_start_token_id=122),
+    "t5": dict(decoder_start_token_id=1),
     "modernbert": dict(cls_token_id=1, sep_token_id=2),
 }
 

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import tp_triton as tp
+from tests.every_family import build_any, sharded
 from tests.helpers import assert_equal, assert_same_on_all_ranks, from_all_ranks
 from tests.ranks import DEVICE
 from tests.tiny_models import (
@@ -18,7 +19,6 @@ from tests.tiny_models import (
     build,
     gradients,
     pair,
-    transformers,
 )
 
 fallback = pytest.mark.fallback
@@ -41,6 +41,11 @@ def test_a_family_matches_dense_in_logits_gradients_and_state(mesh, family):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_family_matches_dense_through_the_kernels(mesh, family):
     assert_step_as_dense(*pair(mesh, family, num_hidden_layers=1), batch(family))
+
+
+def test_packed_layers_match_dense_through_the_kernels(mesh):
+    ours = sharded(dense := build_any("phi3", num_hidden_layers=1), mesh)
+    assert_step_as_dense(ours, dense, batch())
 
 
 @fallback
@@ -234,24 +239,24 @@ def _with_hook():
     return model
 
 
-def _opt():
-    sizes = dict(vocab_size=9, hidden_size=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=2)
-    return transformers.OPTModel(transformers.OPTConfig(**sizes))
-
-
 @fallback
 def test_what_is_not_understood_is_refused_with_the_model_unchanged(mesh):
     for model, cause in [
-        (_opt(), "'opt' is not one of.*plan="),
         (torch.nn.Sequential(torch.nn.Linear(2, 2)), "Sequential is not a Hugging Face model.*plan="),
         (_with_strange_mlp(), "model.layers.1.mlp is a Linear.*plan="),
         (_with_hook(), "lm_head has a hook"),
-        (build("vit", hidden_act="quick_gelu"), "activation_fn is QuickGELUActivation"),
-        (build("gpt2", add_cross_attention=True), "add_cross_attention"),
         (pair(mesh, "gpt2")[0], "already"),
         (build("gpt2", num_hidden_layers=1 + mesh.get_local_rank()), r"ranks \[1\] of the mesh differ"),
     ]:
         assert_unchanged_by_refusal(model, mesh, cause)
+
+
+@fallback
+@pytest.mark.parametrize("family", ["gpt2", "bert"])
+def test_cross_attention_matches_dense(mesh, family):
+    ours, dense = pair(mesh, family, "CausalLM", add_cross_attention=True, is_decoder=True)
+    assert not tp.sharding_report(ours).whole
+    assert_step_as_dense(ours, dense, batch() | dict(encoder_hidden_states=torch.randn(2, 5, 32).to(DEVICE)))
 
 
 @fallback

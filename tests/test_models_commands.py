@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tp_triton as tp
+from tests.every_family import build_any
 from tests.helpers import saved_bytes
 from tests.tiny_models import VOCAB, batch, build, save_dense, wait, with_tokenizer
 from tp_triton.cli import outcome
@@ -41,12 +42,25 @@ def test_sizes_come_from_the_config_alone(family, sizes, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("family", "task", "sizes"),
+    [
+        ("phi3", "CausalLM", Sizes(32, 48, 4, 2, 8, 2, VOCAB, "silu", True, False, "rms", fused_qkv=True)),
+        ("cohere", "CausalLM", Sizes(32, 48, 4, 2, 8, 2, VOCAB, "silu", True, False, "layer", residual="parallel")),
+        ("roberta", "MaskedLM", Sizes(32, 48, 4, 4, 8, 2, VOCAB, "gelu", False, True, "layer", residual="post-norm")),
+    ],
+)
+def test_the_sizes_of_a_recognised_family(family, task, sizes, tmp_path):
+    build_any(family, task).save_pretrained(tmp_path)
+    assert model_sizes(str(tmp_path)) == sizes
+
+
+@pytest.mark.parametrize(
     ("config", "cause"),
     [
         (None, "no config.json"),
         ('\ufeff{"model_type": "gpt2"}', "BOM"),
         ('{"model_type": ', "not a valid JSON"),
-        ('{"model_type": "t5"}', "'t5' is not one of"),
+        ('{"model_type": "t5"}', "do not all run as blocks.*--hidden"),
         ('{"model_type": "gpt2", "n_head": 0}', "num_attention_heads"),
         ('{"model_type": "gpt2", "vocab_size": -1}', "vocab_size"),
         ('{"model_type": "gpt2", "n_embd": "wide"}', "n_embd"),
@@ -210,6 +224,16 @@ def test_the_check_passes_on_distilgpt2(mesh, options):
     """Through the interpreter this takes minutes, so there the command is given a tiny model."""
     check = check_model("distilbert/distilgpt2", mesh, torch.float32, options)
     assert check["passed"] and check["text"] == check["dense_text"]
+    assert max(check["weights"]["ranks"]) < 0.6 * check["weights"]["dense"]
+
+
+@pytest.mark.hub
+@pytest.mark.fallback
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "google-t5/t5-small", "openai/whisper-tiny"])
+def test_the_check_passes_on_real_weights_of_recognised_families(mesh, name):
+    check = check_model(name, mesh, torch.float32)
+    assert check["passed"], outcome.render(name, check)
+    assert check.get("text") == check.get("dense_text")
     assert max(check["weights"]["ranks"]) < 0.6 * check["weights"]["dense"]
 
 

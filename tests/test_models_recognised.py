@@ -1,6 +1,7 @@
 """Hugging Face models outside the listed families: recognised by structure, and verified at the call."""
 
 import copy
+import re
 import sys
 import types
 from pathlib import Path
@@ -72,8 +73,10 @@ def test_a_layer_of_the_blocks_shape_gets_both_options(mesh, family):
     assert_generates_as_dense(ours.eval(), dense, cache_implementation="static", disable_compile=True)
 
 
-def test_a_packed_layer_matches_dense_through_the_kernels_and_compiled(mesh):
-    ours = sharded(dense := build_any("phi3", num_hidden_layers=1), mesh)
+@pytest.mark.parametrize("family", ["phi3", "olmo2", "gpt_oss", "deepseek_v3"])
+def test_a_model_compiles_as_one_graph(mesh, family):
+    ours = sharded(dense := build_any(family), mesh)
+    ours.set_experts_implementation("batched_mm")
     ours.compile(backend="aot_eager", fullgraph=True)
     assert_as_dense(results(ours, tokens()), results(dense, tokens()))
 
@@ -100,7 +103,7 @@ def test_an_activation_that_the_epilogue_lacks_runs_by_itself(mesh, family, acti
 
 
 def test_a_mixer_stays_whole_and_the_report_says_so(mesh):
-    dense = build_any("jamba", attn_layer_period=2, attn_layer_offset=1)
+    dense = build_any("jamba", attn_layer_period=2, attn_layer_offset=1, mamba_expand=4)
     with pytest.warns(UserWarning, match="stay whole on every rank, such as model.layers.0.mamba"):
         ours = tp.parallelize(copy.deepcopy(dense), mesh)
     assert "model.layers.*.mamba stays whole: no style splits a JambaMambaMixer" in str(tp.sharding_report(ours))
@@ -185,7 +188,8 @@ def remote(*edits):
     """OLMo's code under another module's name, as a checkpoint's own code would be, with some lines changed."""
     original = transformers.models.olmo.modeling_olmo
     source = Path(original.__file__).read_text().replace("from ...", "from transformers.")
-    source = source.replace("from .config", "from transformers.models.olmo.config").replace("@auto_docstring\n", "")
+    source = source.replace("from .config", "from transformers.models.olmo.config")
+    source = re.sub(r" *@auto_docstring\n", "", source)
     for old, new in edits:
         assert old in source
         source = source.replace(old, new)

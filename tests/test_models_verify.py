@@ -42,6 +42,16 @@ def test_a_model_that_people_bring_matches_dense_and_verify_says_so(mesh, name):
     assert_same_on_all_ranks(first(ours.train()(*args, **kwargs)), mesh)
 
 
+@pytest.mark.parametrize("name", ["nanoGPT", "timm", "encoder layer"])
+def test_such_a_model_compiles(mesh, name):
+    dense, plan, args, kwargs = brought(name)
+    ours = tp.parallelize(copy.deepcopy(dense.eval()), mesh, plan)
+    outputs = [first(model(*args, **kwargs)) for model in (torch.compile(ours, backend="aot_eager"), dense)]
+    for output in outputs:
+        output.sin().mean().backward()
+    assert_as_dense(gradients(ours) | {"output": outputs[0]}, gradients(dense) | {"output": outputs[1]})
+
+
 def test_an_mlp_plan_alone_on_pytorchs_encoder_layer_keeps_off_its_fast_path(mesh):
     dense, _, args, _ = brought("encoder layer")
     plan = {"": dict(style="mlp", first="linear1", activation="relu", out="linear2")}

@@ -39,11 +39,12 @@ def norm_kind(module: nn.Module) -> NormKind | None:
     affine = dict(zip(own, _numbers(2, size)))
     # Rows that are large, to find a clamp, and small, to find where eps goes. Their mean is not zero.
     x = (_numbers(2, 3, size) + 0.5) * torch.tensor([[1e3], [1.0], [getattr(module, eps) ** 0.5]], device="cpu")
-    found, narrow = _call(module, x, **affine), _call(module, x.bfloat16(), **affine)
-    promotes = isinstance(narrow, Tensor) and narrow.dtype == torch.float32
+    found, halves = _call(module, x, **affine), {name: value.bfloat16() for name, value in affine.items()}
+    promotes = getattr(_call(module, x.bfloat16(), **affine), "dtype", None) == torch.float32
+    narrows = getattr(_call(module, x, **halves), "dtype", None) == torch.bfloat16
     stock = isinstance(module, nn.LayerNorm) or "layer_norm" in unwrap(type(module).forward).__code__.co_names
     for centres, offset in product((False, True), repeat=2):
-        kind = NormKind(eps, centres, offset, "bias" in own, promotes, stock)
+        kind = NormKind(eps, centres, offset, "bias" in own, promotes, narrows, stock)
         mean = x.mean(-1, keepdim=True)
         variance = (x - mean * centres).square().mean(-1, keepdim=True)
         if _close(found, kind.compute(x, mean, variance, getattr(module, eps), affine["weight"], affine.get("bias"))):

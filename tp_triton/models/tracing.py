@@ -117,7 +117,7 @@ def upstream(node: Node) -> set[Node]:
 
 def attributes_read(module: nn.Module) -> frozenset[tuple[str, ...]]:
     """Each chain such as `self.conv.weight` in the module's own methods, other than those that build it."""
-    return _attributes_read(type(module))
+    return _attributes_read(type(module))  # type: ignore[arg-type]
 
 
 @cache

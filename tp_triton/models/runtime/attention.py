@@ -41,7 +41,8 @@ class ShardedAttention(nn.Module):
         share, dense = self.tp_share, super().forward
         given = {**dict(zip(share.arguments, args)), **kwargs}
         first = share.arguments[0] if share.arguments else "hidden_states"
-        x, changed = args[0] if args else given.get(first), dict[str, Any]()
+        x = args[0] if args else given.get(first)
+        changed: dict[str, Any] = {}
         stripes: list[tuple[Projection, Tensor]] = []
         if tp_stand_ins is None and isinstance(x, Tensor):
             # One op for Q, K and V has one backward all-reduce. A projection of anything else finds no stripes on it.

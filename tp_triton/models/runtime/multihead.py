@@ -58,7 +58,8 @@ class ShardedMultihead(nn.Module):
         """Those of Q, K and V that have one input are one op. A rank with no heads gets one of zeros."""
         weights, bias = local(self.in_proj_weight).flatten(1, 2).unbind(), local(self.in_proj_bias)
         linears = [Linear(*pair) for pair in zip(weights, (None,) * 3 if bias is None else bias.flatten(1).unbind())]
-        width, shards = cdiv(self.tp_share.heads, self.out_proj.ranks) * self.head_dim, list[Tensor]()
+        width = cdiv(self.tp_share.heads, self.out_proj.ranks) * self.head_dim
+        shards: list[Tensor] = []
         while len(shards) < 3:
             x, count = inputs[len(shards)], 1
             while len(shards) + count < 3 and inputs[len(shards) + count] is x:

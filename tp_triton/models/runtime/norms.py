@@ -19,6 +19,7 @@ class NormKind(NamedTuple):
     offset: bool  # the weight is stored less one
     biased: bool
     promotes: bool  # the result has the weight's dtype where that is wider than the input's
+    narrows: bool  # and where that is narrower, as T5's has
     stock: bool  # it calls PyTorch's own op, which autocast on CUDA runs in fp32
 
     def compute(self, x: Tensor, mean: Any, variance: Tensor, eps: float, weight: Tensor, bias: Any) -> Tensor:
@@ -27,6 +28,8 @@ class NormKind(NamedTuple):
         return y + bias if self.biased else y
 
     def result_dtype(self, given: torch.dtype, weight: torch.dtype, device: torch.device) -> torch.dtype:
+        if self.narrows and weight.itemsize == 2:
+            return weight
         if self.promotes:
             return torch.promote_types(given, weight)
         widened = self.stock and device.type == "cuda" and torch.is_autocast_enabled("cuda")

@@ -60,7 +60,7 @@ def _watched(ours: nn.Module) -> list[str]:
         if isinstance(module, BlockLayer):
             hidden |= {inner for inner, _ in module.named_modules(prefix=name)} - {name}
         elif isinstance(module, FusedForward) and (style := module.tp_mlp):
-            parts = (style.first, style.up, style.out, style.activation, *style.dropout)
+            parts = (style.first, style.up, style.out, style.activation, *style.dropout, *style.then)
             hidden |= {join(name, part) for key in parts if key for part in (key, key.partition(".")[0])}
     return [name for name, _ in ours.named_modules() if name not in hidden]
 
