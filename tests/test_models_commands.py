@@ -129,7 +129,7 @@ def test_the_check_compares_every_gradient_under_the_options(mesh, family, task,
     [
         ("check --sequence-parallel", "--sequence-parallel needs --model"),
         ("estimate --hidden 64 --fused-loss", "--fused-loss needs --model"),
-        ("check --model bert --sequence-parallel", "--sequence-parallel is for decoders"),
+        ("check --model bert --sequence-parallel", "sequence_parallel=True is for decoders"),
         ("tune --model vit --fused-loss", "--fused-loss is for decoders"),
         ("check --model llama --fused-loss", "fused_loss=True.*LlamaModel"),
     ],

@@ -73,9 +73,11 @@ def test_a_layer_of_the_blocks_shape_gets_both_options(mesh, family):
     assert_generates_as_dense(ours.eval(), dense, cache_implementation="static", disable_compile=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["phi3", "olmo2", "gpt_oss", "deepseek_v3"])
 def test_a_model_compiles_as_one_graph(mesh, family):
-    ours = sharded(dense := build_any(family), mesh)
+    depth = 2 if family == "deepseek_v3" else 1  # its first layer has no experts
+    ours = sharded(dense := build_any(family, num_hidden_layers=depth), mesh)
     ours.set_experts_implementation("batched_mm")
     ours.compile(backend="aot_eager", fullgraph=True)
     assert_as_dense(results(ours, tokens()), results(dense, tokens()))

@@ -57,6 +57,8 @@ def from_pretrained(
         stored = read_index(location)
         dtypes = (entry.dtype for entry in stored.values() if entry.dtype is not None)
         model = on_meta(config, asked or config.dtype or next(dtypes, torch.float32), model_class)
+        for parameter in model.parameters():  # as transformers' loading does, even to those that a model froze
+            parameter.requires_grad_(parameter.is_floating_point())
         model = model if trained is None else trained.wrap(model)
     parallelize(
         model, mesh, plan, chunks=chunks, sequence_parallel=sequence_parallel, reduce_dtype=reduce_dtype,
