@@ -45,6 +45,7 @@ _CHANGES = {
     "llava": dict(image_token_index=_IMAGE_TOKEN),
     "gemma3": dict(image_token_index=_IMAGE_TOKEN, mm_tokens_per_image=4),
     "qwen2_5_vl": dict(image_token_id=_IMAGE_TOKEN, video_token_id=121, vision_start_token_id=122),
+    "deit": dict(architectures=["DeiTForImageClassification"]),
     "t5": dict(decoder_start_token_id=1),
     "modernbert": dict(cls_token_id=1, sep_token_id=2),
 }
@@ -78,7 +79,7 @@ def build_any(family, task="CausalLM", **changes):
     with torch.no_grad():
         for parameter in model.parameters():  # biases start as zeros and norms as ones, which would hide faults
             parameter += torch.randn_like(parameter) / 8
-    return model.to(DEVICE).eval()
+    return model.to(DEVICE).eval().requires_grad_()  # as loading leaves even the tables that a model froze
 
 
 def tokens(rows=3, length=9):
@@ -110,10 +111,10 @@ def inputs_for(model):
 
 
 def results(model, inputs):
-    """The first output that is not the loss, the loss, and every gradient."""
+    """The logits, or without labels the first output; the loss; and every gradient."""
     model.zero_grad()
     out = model(**inputs)
-    first = next((value for name, value in out.items() if "loss" not in name), None)
+    first = out.get("logits") if "labels" in inputs else out[0]
     loss = out.loss if "labels" in inputs else (first * torch.arange(first.shape[-1], device=DEVICE).cos()).mean()
     loss.backward()
     return {"loss": loss.detach()} | ({"output": first.detach()} if torch.is_tensor(first) else {}) | gradients(model)

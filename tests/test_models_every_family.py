@@ -11,12 +11,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 
 import tp_triton as tp
 from tests import ranks
 from tests.commands import ROOT
 from tests.every_family import OTHER_KINDS, assert_as_dense, build_any, inputs_for, results, sharded
+from tests.helpers import assert_equal
 from tests.tiny_models import transformers
 
 pytestmark = pytest.mark.slow
@@ -52,9 +52,9 @@ def examine(mesh, family, task, folder):
     found = results(ours, inputs)
     assert ("output" in found) != ours.training
     assert_as_dense(found, {name: value for name, value in expected.items() if name != "output" or not ours.training})
-    torch.testing.assert_close(
-        type(dense).from_pretrained(saved).state_dict(), dense.cpu().state_dict(), rtol=0, atol=0
-    )
+    if mesh.get_local_rank() == 0:
+        dense.save_pretrained(plain := Path(folder, "dense"))
+        assert_equal(*(type(dense).from_pretrained(source).state_dict() for source in (saved, plain)))
     experts = any(hasattr(module, "tp_experts_class") for module in ours.modules())
     layers = "block" if "block" in ops else "experts" if experts else "fused MLP" if "mlp" in ops else "unfused"
     whole = sorted({re.split(r"\.\d+\.", name)[-1] for name in report.whole})
@@ -88,7 +88,9 @@ def finding(family, task):
 def test_a_type_is_refused_or_matches_dense_and_saves_and_loads(family, task):
     if (found := finding(family, task))["outcome"] == "not built" and task == "CausalLM":
         pytest.skip("transformers does not build or run it at these sizes")
-    assert task == "CausalLM" or (found["outcome"], found["share"] < 0.7) == ("sharded", True)
+    if task == "ImageTextToText":  # whose vision encoder may stay whole
+        assert found["layers"] == "block", found
+    assert task in ("CausalLM", "ImageTextToText") or found.get("share", 1) < 0.7, found
 
 
 def _under(share):

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import tp_triton as tp
+from tests.every_family import build_any, sharded
 from tests.helpers import assert_equal
 from tests.other_families import PLANS, build_other
 from tests.ranks import DEVICE
@@ -141,6 +142,15 @@ def test_buffers_are_right_after_to_empty(mesh, tmp_path):
     ours = tp.load_pretrained(on_meta(mesh, "qwen2").to_empty(device=DEVICE), tmp_path)
     assert_close(ours.model.rotary_emb.inv_freq.tolist(), [1.0, 0.1, 0.01, 0.001])
     assert_step_as_dense(ours, dense, batch())
+
+
+def test_buffers_that_an_outer_module_computes_are_right_after_to_empty(mesh, tmp_path):
+    sizes = dict(mamba_d_ssm=16, mamba_n_heads=2, mamba_d_state=4, mamba_chunk_size=4, ssm_multipliers=[2.0] * 5)
+    (dense := build_any("falcon_h1", **sizes)).save_pretrained(folder := tmp_path / str(mesh.get_rank()))
+    with torch.device("meta"):
+        ours = type(dense)(dense.config)
+    tp.load_pretrained(sharded(ours, mesh).to_empty(device=DEVICE), folder)
+    assert_equal(dict(ours.named_buffers()), dict(dense.named_buffers()))
 
 
 def test_bad_input_is_named_on_every_rank(mesh, tmp_path):

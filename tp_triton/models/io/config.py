@@ -35,13 +35,19 @@ def class_of(config: Any) -> Any:
     return getattr(transformers, name)
 
 
+def _takes(kind: Any, config: Any) -> bool:
+    """Some types have a config of their own and another type's classes, as EXAONE has Llama's."""
+    base = import_transformers().MODEL_MAPPING.get(type(config), None)
+    return isinstance(config, kind.config_class) or getattr(base, "config_class", None) is kind.config_class
+
+
 def on_meta(config: Any, dtype: torch.dtype, model_class: Any = None) -> Any:
     """`model_class` may be an auto class."""
     kind = class_of(config) if model_class is None else model_class
     build = getattr(kind, "_from_config", None) or getattr(kind, "from_config", None)
     if not isinstance(kind, type) or build is None:
         raise TypeError(f"model_class must be a class of transformers, such as AutoModelForCausalLM, not {kind!r}")
-    if hasattr(kind, "config_class") and not isinstance(config, kind.config_class):
+    if hasattr(kind, "config_class") and not _takes(kind, config):
         raise ValueError(f"{kind.__name__} cannot be built from the config of a {config.model_type} model")
     with torch.device("meta"):
         model = build(config, dtype=dtype)

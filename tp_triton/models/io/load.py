@@ -18,7 +18,7 @@ from tp_triton.models.families import import_transformers, is_pretrained, pretra
 from tp_triton.models.io.adapter import Adapter
 from tp_triton.models.io.conversion import by_model_name
 from tp_triton.models.io.files import GENERATION_CONFIG, Reader, Stored, locate_checkpoint, read_index
-from tp_triton.models.runtime.initialising import INITIALISED, computed_buffers
+from tp_triton.models.runtime.initialising import INITIALISED, UNSET, computed_buffers
 from tp_triton.nn.state import dense_shape, shard_like, split_of, state_entries
 from tp_triton.sharding import local
 
@@ -154,12 +154,19 @@ def _computed_buffers(model: Any, saved: set[int], device: str) -> list[tuple[nn
     """Buffers that no checkpoint holds, such as rotary frequencies. transformers computes them."""
     found, around = [], pretrained_around(model)
     for path, module in model.named_modules():
-        empty = [name for name, b in module.named_buffers(recurse=False) if b.is_meta and id(b) not in saved]
-        values = computed_buffers(around[path], module, empty, device) if empty and around[path] else {}
-        for name in empty:
-            if name not in values:
-                raise ValueError(
-                    f"the buffer {path}.{name} is on the meta device, and not in a checkpoint: set it first"
-                )
-            found.append((module, name, values[name]))
+        own = module.named_buffers(recurse=False)
+        empty = [name for name, b in own if (b.is_meta or hasattr(b, UNSET)) and id(b) not in saved]
+        outer = path
+        while empty and around[outer]:  # Falcon-H1's model computes the buffers of its layers' mixers
+            inner = path.removeprefix(outer).lstrip(".")
+            values = computed_buffers(around[outer], model.get_submodule(outer), empty, device, inner)
+            found += [(module, name, value) for name, value in values.items()]
+            empty = [name for name in empty if name not in values]
+            if not outer:
+                break
+            outer = outer.rpartition(".")[0]
+        if unknown := [name for name in empty if getattr(module, name).is_meta]:
+            raise ValueError(
+                f"the buffer {path}.{unknown[0]} is on the meta device, and not in a checkpoint: set it first"
+            )
     return found

@@ -15,6 +15,7 @@ from tp_triton.nn.state import dense_shape, shard_like, split_of, to_dense
 from tp_triton.sharding import local
 
 INITIALISED = "_is_hf_initialized"  # transformers' mark on a module or a tensor that `init_weights()` must leave alone
+UNSET = "tp_unset"  # ours, on a buffer that `to_empty` left as stray memory, since an outer module computes it
 
 
 class _OnDemand(UserDict[str, Any]):
@@ -81,14 +82,19 @@ class InitialisesAsDense(nn.Module):
         return owner is self.get_output_embeddings() and weight is getattr(self.get_input_embeddings(), "weight", None)
 
 
-def computed_buffers(model: Any, module: nn.Module, names: list[str], device: torch.device | str) -> dict[str, Tensor]:
-    """Those of the module's buffers that `model`, a Hugging Face one, knows how to compute. Nothing is changed."""
-    buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+def computed_buffers(
+    model: Any, module: nn.Module, names: list[str], device: torch.device | str, path: str = ""
+) -> dict[str, Tensor]:
+    """Those of the named buffers that `model`, a Hugging Face one, computes as it initialises `module`.
+
+    They are the buffers of the submodule at `path`. Nothing is changed.
+    """
+    buffers = dict(module.get_submodule(path).named_buffers(recurse=False, remove_duplicate=False))
     marks = {name: torch.full(buffers[name].shape, -1, dtype=buffers[name].dtype, device=device) for name in names}
-    blank = _stand_in(module, _blank, [])
-    vars(blank)["_buffers"] = {n: marks[n].clone() if n in marks else b.to("meta") for n, b in buffers.items()}
+    holder = (blank := _stand_in(module, _blank, [])).get_submodule(path)
+    vars(holder)["_buffers"] = {n: marks[n].clone() if n in marks else b.to("meta") for n, b in buffers.items()}
     model._init_weights(blank)
-    return {name: getattr(blank, name) for name, mark in marks.items() if not torch.equal(getattr(blank, name), mark)}
+    return {name: getattr(holder, name) for name, mark in marks.items() if not torch.equal(getattr(holder, name), mark)}
 
 
 def without_modules(model: Any) -> Any:
@@ -109,6 +115,7 @@ class KeepsBuffers(nn.Module):
         ]
         super()._apply(*args, **kwargs)
         if filled := [name for name in blank if not getattr(self, name).is_meta]:
-            for name, value in computed_buffers(self.tp_model, self, filled, getattr(self, filled[0]).device).items():
-                setattr(self, name, value)
+            values = computed_buffers(self.tp_model, self, filled, getattr(self, filled[0]).device)
+            for name in filled:
+                setattr(self, name, values[name]) if name in values else setattr(getattr(self, name), UNSET, True)
         return self
