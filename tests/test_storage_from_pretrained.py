@@ -146,11 +146,28 @@ def test_buffers_are_right_after_to_empty(mesh, tmp_path):
 
 def test_buffers_that_an_outer_module_computes_are_right_after_to_empty(mesh, tmp_path):
     sizes = dict(mamba_d_ssm=16, mamba_n_heads=2, mamba_d_state=4, mamba_chunk_size=4, ssm_multipliers=[2.0] * 5)
-    (dense := build_any("falcon_h1", **sizes)).save_pretrained(folder := tmp_path / str(mesh.get_rank()))
+    save_dense(dense := build_any("falcon_h1", **sizes), tmp_path, mesh)
     with torch.device("meta"):
         ours = type(dense)(dense.config)
-    tp.load_pretrained(sharded(ours, mesh).to_empty(device=DEVICE), folder)
+    tp.load_pretrained(sharded(ours, mesh).to_empty(device=DEVICE), tmp_path)
     assert_equal(dict(ours.named_buffers()), dict(dense.named_buffers()))
+
+
+def test_of_a_hub_name_only_the_shards_in_its_index_are_fetched_and_from_one_commit(tmp_path):
+    (dense := build("llama")).save_pretrained(folder := tmp_path / "c0ffee", max_shard_size=20_000)
+    asked = {}
+
+    def cached_file(name, file, revision=None, **_):
+        asked[file] = revision
+        return str(folder / file) if (folder / file).exists() and name == "a/model" else None
+
+    with mock.patch("transformers.utils.cached_file", cached_file):
+        ours = tp.load_pretrained(on_meta(None, "llama"), "a/model")
+        pinned = {file for file, revision in asked.items() if revision == "c0ffee"}
+        with pytest.raises(FileNotFoundError, match="a/pickle has no model.safetensors"):
+            tp.load_pretrained(ours, "a/pickle")
+    assert pinned == {path.name for path in folder.glob("model-*")} | {"generation_config.json"} and len(pinned) > 2
+    assert_equal(tp.full_state_dict(ours), dict(dense.cpu().state_dict()))
 
 
 def test_bad_input_is_named_on_every_rank(mesh, tmp_path):

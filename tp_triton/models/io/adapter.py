@@ -44,7 +44,7 @@ def read_adapter(source: str | os.PathLike[str]) -> Adapter:
         from peft import PeftConfig
     except ImportError as error:
         raise ValueError("an adapter needs peft: pip install peft") from error
-    folder = locate_checkpoint(source, (_CONFIG, _WEIGHTS))
+    folder = locate_checkpoint(source, (_WEIGHTS,), _CONFIG)
     for name in (_CONFIG, _WEIGHTS):
         if not (folder / name).is_file():
             raise FileNotFoundError(f"the adapter {source} has no {name}")

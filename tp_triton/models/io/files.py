@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,17 +48,35 @@ class Reader:
 
 
 def locate_checkpoint(
-    source: str | os.PathLike[str], wanted: Sequence[str] = (WEIGHTS, INDEX, "model-*.safetensors", GENERATION_CONFIG)
+    source: str | os.PathLike[str], weights: Sequence[str] = (WEIGHTS, INDEX), config: str = GENERATION_CONFIG
 ) -> Path:
-    """A local file or folder. A hub name is downloaded, or found in the hub's cache."""
+    """A local file or folder. Of a hub name, the first of `weights` that exists is downloaded, and `config`."""
     path = Path(source)
     if not path.exists():
         if not isinstance(source, str) or source.startswith(("/", ".", "~")) or path.suffix == ".safetensors":
             raise FileNotFoundError(f"there is no file or folder {source}")
-        from huggingface_hub import snapshot_download
-
-        path = Path(snapshot_download(source, allow_patterns=list(wanted)))
+        return _download(source, weights, config)
     return path
+
+
+def _download(name: str, weights: Sequence[str], config: str) -> Path:
+    """By the files' names, as transformers does. A listing of the repository is another request that mirrors lack."""
+    from transformers.utils import cached_file
+
+    fetch = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
+    if (found := next(filter(None, map(fetch, weights)), None)) is None:
+        raise FileNotFoundError(f"{name} has no {' or '.join(weights)}, and no other format is read")
+    folder = Path(found).parent  # which is named after its commit
+    for file in (config, *(_shards(folder) if found.endswith(INDEX) else ())):
+        fetch(file, revision=folder.name)
+    return folder
+
+
+def _shards(folder: Path) -> set[str]:
+    try:
+        return set(map(os.fspath, json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{folder / INDEX} is not an index of safetensors files: {error!r}") from error
 
 
 def read_index(path: Path) -> dict[str, Stored]:
@@ -66,10 +85,7 @@ def read_index(path: Path) -> dict[str, Stored]:
     if path.is_file() or (path / WEIGHTS).exists():
         files = {path if path.is_file() else path / WEIGHTS}
     elif (path / INDEX).exists():
-        try:
-            files = {path / name for name in json.loads((path / INDEX).read_bytes())["weight_map"].values()}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path / INDEX} is not an index of safetensors files: {error!r}") from error
+        files = {path / name for name in _shards(path)}
     else:
         raise FileNotFoundError(f"{path} has neither {WEIGHTS} nor {INDEX}, and no other format is read")
     index = {}

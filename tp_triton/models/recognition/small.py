@@ -114,4 +114,4 @@ def build(model: Any, config: Any, seed: int) -> Any:
         for parameter in small.parameters():
             scale = 0.5 * max(parameter.shape[1:]) ** -0.5 if parameter.dim() > 1 else 0.125
             parameter.nan_to_num_(0, 0, 0).clamp_(-4, 4).add_(torch.randn(parameter.shape, generator=generator) * scale)
-    return small
+    return small.requires_grad_()  # loading unfreezes even a table of positions, so its gradient has to be right
