@@ -19,6 +19,7 @@ from tp_triton.comm.groups import link_named, locate
 from tp_triton.kernels.device import card_of
 from tp_triton.models.options import Options
 from tp_triton.models.sizes import Sizes, model_sizes
+from tp_triton.nn import reference
 from tp_triton.ops import block, pairs
 from tp_triton.schedule import profiles, tables
 from tp_triton.sharding import local
@@ -213,6 +214,28 @@ def test_the_checks_reference_has_no_step_in_fp32(family):
             weight += move * direction
             losses.append(exact(ids, labels=ids).loss.item())
     assert (losses[0] - losses[1]) / (2 * step) == pytest.approx(weight.grad.norm().item(), rel=1e-6)
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize(
+    ("scales", "passed"),
+    [([1], True), ([2, 1, 1], True), ([2, 1, 2], False), ([2, 2, 1], False), ([torch.nan, 1, 1], False)],
+    ids=str,
+)
+def test_a_gradient_that_fails_is_settled_by_the_median_of_three_batches(mesh, scales, passed, tmp_path):
+    """Only the last rank's is off, and the other must go on to the further batches with it."""
+    save_dense(build("llama"), tmp_path, mesh)
+    left, right = list(scales), reference.gradients
+
+    def gradients(model):
+        found = right(model)
+        if hasattr(model, "tp_mesh"):
+            found["model.norm.weight.grad"] = found["model.norm.weight.grad"] * left.pop(0) ** mesh.get_local_rank()
+        return found
+
+    with mock.patch.object(reference, "gradients", gradients):
+        assert check_model(str(tmp_path), mesh, torch.float32)["passed"] == passed
+    assert not left
 
 
 @pytest.mark.hub

@@ -149,7 +149,7 @@ def test_buffers_that_an_outer_module_computes_are_right_after_to_empty(mesh, tm
     save_dense(dense := build_any("falcon_h1", **sizes), tmp_path, mesh)
     with torch.device("meta"):
         ours = type(dense)(dense.config)
-    tp.load_pretrained(sharded(ours, mesh).to_empty(device=DEVICE), tmp_path)
+    ours = tp.load_pretrained(sharded(ours, mesh).to_empty(device=DEVICE), tmp_path)
     assert_equal(dict(ours.named_buffers()), dict(dense.named_buffers()))
 
 

@@ -5,6 +5,7 @@ Each rank also holds the dense model and a float64 copy of it, with their gradie
 
 import copy
 from functools import partial
+from math import isfinite
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 import tp_triton as tp
 from tp_triton.cli import outcome
+from tp_triton.comm.agreement import exchange
 from tp_triton.models.families import import_transformers
 from tp_triton.models.io.config import class_of
 from tp_triton.models.options import DEFAULTS, Options
@@ -24,10 +26,10 @@ from tp_triton.models.runtime.mlp import FusedForward
 from tp_triton.models.surgery import is_conv1d
 from tp_triton.nn import reference
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
+from tp_triton.trace import Collective
 
 _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
-# One short sequence has so few independent errors that PyTorch at two splits can fail the rule against itself.
-_TRAINING_ROWS = 8
+_TRAINING_TOKENS = 128
 
 
 def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Options = DEFAULTS) -> dict[str, Any]:
@@ -50,22 +52,45 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
         with tp.explain() as trace:
             mine = ours(**inputs)
         what = next(iter(mine))  # the logits, or without a head the last hidden state
-        precise = {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()}
+        precise = _widened(inputs)
         plain, truth = dense(**inputs)[what], exact(**precise)[what]
         verdicts = {what: reference.judge(mine[what], plain, truth)}
         if tokens:
             noise = (plain - truth).abs().max().item()
             verdicts["greedy text"] = _judge_tokens(exact, precise, tokens["text"], tokens["dense_text"], noise)
-    with tp.explain() as step:
-        loss = _step(ours, inputs)
-    found = loss | reference.gradients(ours)
-    theirs = [_step(model, given) | reference.gradients(model) for model, given in ((dense, inputs), (exact, precise))]
-    verdicts |= reference.judge_all(found, theirs[0], theirs[1], dtype)
+    step_verdicts, step = _judge_step(ours, dense, exact, inputs, 0)
+    # One ill-conditioned token can carry most of a gradient's rounding error, and then either side's is several times
+    # the other's by chance. A wrong gradient is wrong on every batch, so a failure is settled by the median of three.
+    if not all(exchange(mesh.get_group(), all(v.passed for v in step_verdicts.values()), "the check")):
+        batches = [step_verdicts, *(_judge_step(ours, dense, exact, inputs, seed)[0] for seed in (1, 2))]
+        step_verdicts = {key: _median([batch[key] for batch in batches]) for key in step_verdicts}
+    verdicts |= step_verdicts
     for key, x in list(seen.items())[:1]:
         verdicts = _first_mlp(dense.get_submodule(key), ours.get_submodule(key), x, mesh) | verdicts
     decoded = {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
-    phases = {"forward": trace.collectives, "training step": step.collectives}
+    phases = {"forward": trace.collectives, "training step": step}
     return outcome.gather(mesh, verdicts, ours, dense, **phases) | decoded
+
+
+def _widened(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()}
+
+
+def _judge_step(
+    ours: Any, dense: Any, exact: Any, inputs: dict[str, Tensor], seed: int
+) -> tuple[dict[str, reference.Verdict], list[Collective]]:
+    """The loss and every gradient on one seeded batch, and the collectives that it took."""
+    batch = _training_batch(dense, inputs, seed)
+    with tp.explain() as trace:
+        loss = _step(ours, batch)
+    plain, truth = (_step(m, given) | reference.gradients(m) for m, given in ((dense, batch), (exact, _widened(batch))))
+    return reference.judge_all(loss | reference.gradients(ours), plain, truth, dense.dtype), trace.collectives
+
+
+def _median(verdicts: list[reference.Verdict]) -> reference.Verdict:
+    """The one that is in the middle by its share of the limit. A result that is not finite is never outvoted."""
+    broken = [verdict for verdict in verdicts if not isfinite(verdict.ours)]
+    return broken[0] if broken else sorted(verdicts, key=lambda verdict: verdict.ours / verdict.limit)[1]
 
 
 def _keep_input(seen: dict[str, Tensor], key: str, _: nn.Module, args: Any) -> None:
@@ -106,16 +131,27 @@ class _Float64ForFloat32(TorchFunctionMode):
         return function(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
 
 
+def _training_batch(model: Any, inputs: dict[str, Tensor], seed: int) -> dict[str, Tensor]:
+    """Like `inputs`, with more rows of text; or for speech, where a row is long, with a longer transcript."""
+    config, generator = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(seed)
+
+    def tokens(*shape: int) -> Tensor:
+        return torch.randint(config.vocab_size, shape, generator=generator).to(model.device)
+
+    if "input_ids" in inputs:
+        lengths = {key: value.shape[1] for key, value in inputs.items() if key.endswith("input_ids")}
+        return {key: tokens(_TRAINING_TOKENS // max(lengths.values()), length) for key, length in lengths.items()}
+    batch = {key: (torch.rand(x.shape, generator=generator) * 2 - 1).to(x) for key, x in inputs.items()}
+    if "decoder_input_ids" in inputs:
+        length = min(_TRAINING_TOKENS, getattr(config, "max_target_positions", inputs["decoder_input_ids"].shape[1]))
+        batch["decoder_input_ids"] = tokens(1, length)
+    return batch
+
+
 def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """Backward from a language model's loss, which it returns, or from a seeded weighting of another's outputs."""
-    config, generator = model.config.get_text_config(decoder=True), torch.Generator().manual_seed(1)
+    config = model.config.get_text_config(decoder=True)
     if "input_ids" in inputs:
-        ids = {key: value for key, value in inputs.items() if key.endswith("input_ids")}
-        more = {key: (_TRAINING_ROWS - 1, value.shape[1]) for key, value in ids.items()}
-        inputs = {
-            key: torch.cat([value, torch.randint(config.vocab_size, more[key], generator=generator).to(value)])
-            for key, value in ids.items()
-        }
         config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a decoder classifies no batch without one
     model.zero_grad()
     model.training = True  # for the fused loss. Its modules stay in evaluation mode, so there is no dropout.
