@@ -164,7 +164,7 @@ def test_of_a_hub_name_only_the_shards_in_its_index_are_fetched_and_from_one_com
     with mock.patch("transformers.utils.cached_file", cached_file):
         ours = tp.load_pretrained(on_meta(None, "llama"), "a/model")
         pinned = {file for file, revision in asked.items() if revision == "c0ffee"}
-        with pytest.raises(FileNotFoundError, match="a/pickle has no model.safetensors"):
+        with pytest.raises(FileNotFoundError, match=r"a/pickle has no model\.safetensors"):
             tp.load_pretrained(ours, "a/pickle")
     assert pinned == {path.name for path in folder.glob("model-*")} | {"generation_config.json"} and len(pinned) > 2
     assert_equal(tp.full_state_dict(ours), dict(dense.cpu().state_dict()))
