@@ -60,6 +60,19 @@ def unregistered_group(backend: Any, store: dist.Store, device: torch.device, na
     return group
 
 
+def symmetric_empty(nbytes: int, device: torch.device) -> Tensor:
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+def symmetric_rendezvous(tensor: Tensor, group: dist.ProcessGroup) -> Any:
+    """A collective. The result has `buffer_ptrs`, and a `multicast_ptr` that is 0 where there is no multicast."""
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory.rendezvous(tensor, group)
+
+
 def has_hooks(module: nn.Module, but_from: tuple[str, ...] = ()) -> bool:
     """`but_from` names Python modules, or their packages, whose forward hooks do not count."""
     if module._backward_hooks or module._backward_pre_hooks:

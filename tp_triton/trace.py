@@ -33,12 +33,16 @@ class GemmChoice(NamedTuple):
         return f"  gemm {p.m}x{n}x{k} {p.layout} {p.dtype} {p.epilogue}: {how} ({self.reason})"
 
 
-class Collective(NamedTuple):
+class _Message(NamedTuple):
     kind: str
     nbytes: int  # of the whole message: an all-gather's output, a reduce-scatter's input
 
+
+class Collective(_Message):
+    transport = "nccl"  # or "peer", or the process group's other backend, such as "gloo"
+
     def __str__(self) -> str:
-        return f"  {self.kind} {self.nbytes:,} bytes"
+        return f"  {self.kind} {self.nbytes:,} bytes by {'peer memory' if self.transport == 'peer' else self.transport}"
 
 
 class Overlapped(Collective):

@@ -4,7 +4,9 @@ which would itself hang or misread when the ranks disagree.
 
 import json
 import os
+import threading
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +56,38 @@ def exchange(group: dist.ProcessGroup, value: Any, what: str, watch: Callable[[]
     store.delete_key(f"tp_triton/{turn - 1}/{rank}")  # everyone has read it, or they would not be at this turn
     require_alike(group, "which call comes next", places)
     return list(values)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+
+def first_fault(group: dist.ProcessGroup, fault: str | None, what: str) -> str | None:
+    """The lowest rank's `fault`, with that rank's number."""
+    faults = enumerate(exchange(group, fault, what))
+    return next((f"rank {dist.get_global_rank(group, rank)}: {theirs}" for rank, theirs in faults if theirs), None)
+
+
+def attempt(group: dist.ProcessGroup, what: str, work: Callable[[], None], seconds: float) -> str | None:
+    """Runs `work` on every rank, and returns the first failure on all of them.
+
+    It may wait for a missing rank for ever, so it runs on a thread that can be left behind.
+    """
+    store: Any = group.get_group_store()
+    failed = f"tp_triton/attempt/{exchange(group, uuid.uuid4().hex, what)[0]}"
+    outcome: list[str | None] = []
+
+    def run() -> None:
+        try:
+            work()
+            outcome.append(None)
+        except Exception as error:
+            outcome.append(describe(error))
+            store.set(failed, "")
+
+    threading.Thread(target=run, daemon=True).start()
+    ended = wait_until(lambda: bool(outcome) or store.check([failed]), seconds)
+    return first_fault(group, outcome[0] if outcome else None if ended else f"no connection within {seconds:g} s", what)
 
 
 def require_alike(group: dist.ProcessGroup, what: str, values: Any, remedy: str = "") -> None:

@@ -6,6 +6,7 @@ stands in its group: "name/device/rank/members". The empty key is one rank alone
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -81,6 +82,8 @@ def _open(key: str) -> Link:
     link = Link(group, machine.agreed_profile(group, device_type))
     if agreement.has_peers(group):
         link.connect(torch.empty(0, device=device_type).device)
+    else:
+        link.profile = replace(link.profile, peer=None)
 
     def close() -> None:
         _links.pop(key, None)

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from tp_triton.comm.agreement import WATCH_SECONDS, exchange, wait_until
+from tp_triton.comm.agreement import WATCH_SECONDS, describe, exchange, wait_until
 
 PATIENCE_SECONDS = 60.0  # for the other ranks to raise as well
 
@@ -51,7 +51,7 @@ class Health:
     def failed(self, error: BaseException | None) -> None:
         """This rank is leaving a layer early: with an error of its own, or with None because of another rank's."""
         if self._cause is None:
-            self._cause = "" if error is None else f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            self._cause = "" if error is None else describe(error)
             with suppress(dist.DistError):  # the store's host has gone, and `error` says more than that would
                 self._store.set(f"{self._round}/{self._rank}", json.dumps([self._steps, self._cause]))
                 self._store.set(f"{self._round}/any", "")

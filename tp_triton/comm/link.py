@@ -1,8 +1,9 @@
 """A rank's end of a tensor-parallel group. There is one `Link` for each group, and it lasts as long as the group."""
 
+import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +14,17 @@ from torch import Tensor
 from tp_triton import trace
 from tp_triton.comm import agreement, collectives, nccl
 from tp_triton.comm.health import Health
+from tp_triton.comm.peer import memory, opening
+from tp_triton.comm.peer.buffer import Buffer, capturing, suits
+from tp_triton.kernels import barrier
 from tp_triton.kernels.launcher import this_thread, unrepeatable
+from tp_triton.schedule import transports
 from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.work import Kind
 
 
 class Link:
-    """Owns the profile that the ranks agreed on, the capped communicator, and whether the ranks are still in step.
+    """Owns the profile that the ranks agreed on, the capped communicator, the peer buffer, and the group's health.
 
     With no group it is one rank alone. Tests and benchmarks stand in for the wire by overriding `send`.
     """
@@ -32,6 +37,8 @@ class Link:
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.health: Health | None = None
         self.capped: dist.ProcessGroup | None = None  # for transfers beside compute, where the group is NCCL's
+        self.buffer: Buffer | None = None  # wherever the profile has a `peer`
+        self.peer_fault: str | None = None  # why there is none, though one was wanted
         self._device = torch.device("cpu")
         self.compared_calls: dict[str, int] = {}  # of compiled models, which cannot count their own
         self._compared_slices = False
@@ -49,8 +56,29 @@ class Link:
         """A collective, for a link to real peers."""
         assert self.group is not None
         self.health, self._device = Health(self.group), device
+        asked = agreement.exchange(self.group, transports.asked(), "the group's first layer")
+        for name, values in zip((transports.TRANSPORT, transports.BUFFER), zip(*asked)):
+            agreement.require_alike(self.group, name, values)
+        transport, nbytes = transports.settings()
         if nccl.carries(self.group, device.type):
             self._cap()
+        if transports.in_use(self.profile, transport, nbytes).peer and not self.open_peer(nbytes):
+            warnings.warn(
+                f"tp-triton cannot use peer memory for process group {self.group.group_name!r} ({self.peer_fault}). "
+                "All transfers go by the process group. Results are the same.",
+                stacklevel=2,
+            )
+        multicast = self.buffer is not None and self.buffer.peers.multicast is not None
+        self.profile = transports.in_use(self.profile, transport if self.buffer else "nccl", nbytes, multicast)
+
+    def open_peer(self, nbytes: int) -> bool:
+        """A collective. Makes the buffer and tests it. If that fails on any rank, `peer_fault` says why on all."""
+        assert self.group is not None
+        try:
+            self.buffer = opening.open_buffer(self.group, self._device, nbytes, self.profile)
+        except memory.Unusable as error:
+            self.peer_fault = str(error)
+        return self.buffer is not None
 
     def _cap(self) -> None:
         assert self.group is not None
@@ -62,6 +90,10 @@ class Link:
 
     def close(self) -> None:
         self.replays.clear()
+        self.buffer = None
+        self._close_capped()
+
+    def _close_capped(self) -> None:
         communicator, self.capped = self.capped, None
         if communicator is not None:  # a broken group's last transfers never end, and shutting down waits for them
             communicator.abort() if self.health and self.health.broken else communicator.shutdown()
@@ -77,34 +109,85 @@ class Link:
             yield
         finally:
             if self.capped is not capped:
-                self.close()
+                self._close_capped()
             self.profile, self.capped = before, capped
 
-    def start(self, kind: Kind, out: Tensor, source: Tensor, capped: bool = False) -> Any:
+    def slot(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A message's place in the peer buffer. It is the caller's until its run of the pipeline ends."""
+        if this_thread.watcher is not None:
+            return this_thread.watcher.borrow(self.slot, offset, shape, dtype, device)
+        if self.buffer is None:  # a stand-in link
+            return torch.empty(shape, dtype=dtype, device=device)
+        return self.buffer.slot(offset, shape, dtype)
+
+    def start(self, kind: Kind, out: Tensor, source: Tensor, capped: bool = False, slot: Tensor | None = None) -> Any:
         """On CUDA, queues the collective on the current stream. On the CPU, starts it and returns what to wait for.
 
-        Gathering and scattering are along dim 0. For an all-reduce or a broadcast, `out` is `source`. A `capped`
-        transfer runs beside GEMMs, and keeps to the `profile.link_sms` SMs that they leave it.
+        Gathering and scattering are along dim 0. With a `slot` it goes through peer memory. Without, an all-reduce's or
+        a broadcast's `out` is `source`, and a `capped` transfer keeps to the `profile.link_sms` SMs that GEMMs leave it.
         """
         if not (out.is_contiguous() and source.is_contiguous()):  # gloo would send the wrong memory, in silence
             raise ValueError(f"{kind} needs contiguous tensors, not strides {out.stride()} and {source.stride()}")
         if self.health:
             self.health.step()
         if trace.open_traces:
-            trace.record((trace.Overlapped if capped else trace.Collective)(kind, max(out.nbytes, source.nbytes)))
+            event = (trace.Overlapped if capped else trace.Collective)(kind, max(out.nbytes, source.nbytes))
+            event.transport = "peer" if slot is not None else self.backend(out.device)
+            trace.record(event)
+        if slot is not None:
+            return self.send_by_peer(kind, out, source, slot)
         return self.send(kind, out, source, capped) if out.numel() else None
+
+    def backend(self, device: torch.device) -> str:
+        """The name of what carries the process group's messages. A stand-in link stands for NCCL."""
+        if self.group is None or nccl.carries(self.group, device.type):
+            return "nccl"
+        return "gloo" if "gloo" in (name := dist.get_backend_config(self.group)) else name.rpartition(":")[2]
 
     def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> Any:
         group = self.capped if capped and self.capped is not None else self.group
         return collectives.start(kind, out, source, group, self._watch)
 
+    def send_by_peer(self, kind: Kind, out: Tensor, source: Tensor, slot: Tensor) -> None:
+        """On CUDA a failed barrier stops the device. On the CPU the kernel has ended on return, and it raises here."""
+        assert self.buffer is not None and self.health is not None
+        barrier.host.watch = self._watch_from_kernel
+        try:
+            self.buffer.send(kind, out, source, slot)
+            if out.is_cpu and (fault := self.buffer.fault()):
+                raise RuntimeError(fault)
+        except BaseException as error:  # the ranks' counts of barriers may now differ
+            self.health.broken = self.health.broken or (
+                f"a transfer through peer memory failed among ranks {self.buffer.members} "
+                f"({agreement.describe(error)}). Restart from a checkpoint."
+            )
+            if isinstance(error, Exception):
+                raise RuntimeError(self.health.broken) from error
+            raise
+        finally:
+            barrier.host.watch = None
+
     def run(self, kind: Kind, out: Tensor, source: Tensor | None = None) -> Tensor:
-        """Runs the collective at full width, and waits for it."""
+        """Runs the collective and waits for it. For a message outside the pipeline, when no slot is in use."""
+        source, slot = out if source is None else source, None
+        if self.profile.peer and (self.buffer is None or out.device == self.buffer.device):
+            whole = out if kind == "all_gather" else source
+            copies = (1 + (kind == "all_reduce")) * (whole.nbytes > transports.IN_KERNEL_BYTES)
+            if suits(kind, whole.nbytes, out.dtype, self.ranks) and self.profile.by_peer(kind, whole.nbytes, copies):
+                slot = self.slot(0, tuple(whole.shape), out.dtype, out.device)
+        return self.run_through(kind, out, source, slot)
+
+    def run_through(self, kind: Kind, out: Tensor, source: Tensor, slot: Tensor | None) -> Tensor:
+        """`start`, on all the SMs that it wants, and the wait for it."""
         if this_thread.watcher is not None:
-            return this_thread.watcher.call(self.run, kind, out, source)
-        if work := self.start(kind, out, out if source is None else source):
+            return this_thread.watcher.call(self.run_through, kind, out, source, slot)
+        if work := self.start(kind, out, source, False, slot):
             work.wait()
         return out
+
+    def _watch_from_kernel(self) -> None:
+        with suppress(dist.DistError):  # the store's host has died, and the barrier will name it
+            self._watch()
 
     def _watch(self) -> None:
         if self.health:
@@ -156,9 +239,9 @@ class SilentLink(Link):
     def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> None:
         return None
 
-
-def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    def send_by_peer(self, kind: Kind, out: Tensor, source: Tensor, slot: Tensor) -> None:
+        if self.buffer:
+            self.buffer.send(kind, out, source, slot)
 
 
 def _refuse_capture() -> None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from tp_triton.comm import agreement
 from tp_triton.kernels.device import card_of
-from tp_triton.schedule import profiles, tables
+from tp_triton.schedule import profiles, tables, transports
 from tp_triton.schedule.profiles import Profile
 
 _SWITCH = "NVSwitch"
@@ -59,7 +59,9 @@ def expected_profile(device: torch.device, ranks: int) -> Profile:
     ports = ports_of(device) if device.type == "cuda" else Ports("", {})
     direct = sorted((count for end, count in ports.links.items() if end != _SWITCH), reverse=True)
     nvlinks = ports.links.get(_SWITCH) or (sum(direct[: ranks - 1]) if len(direct) >= ranks - 1 else 0)
-    return _with_fault(tables.known_profile(card_of(device), ranks, 1, nvlinks), [ports])
+    known = _with_fault(tables.known_profile(card := card_of(device), ranks, 1, nvlinks), [ports])
+    multicast = known.peer.multicast if known.peer else _SWITCH in ports.links and card.capability >= 90
+    return transports.in_use(known, *transports.settings(), multicast)
 
 
 def nvlinks_between(gpus: list[Ports]) -> int:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tp_triton import private
-from tp_triton.comm.agreement import exchange, wait_until
+from tp_triton.comm.agreement import attempt
 from tp_triton.schedule.profiles import Profile
 
 DEFAULT_SMS = 24  # what a ring takes on the user's communicator
@@ -50,33 +50,20 @@ def capped_communicator(group: dist.ProcessGroup, device: torch.device, sms: int
     shared: Any = group.get_group_store()
     name = f"tp_triton/communicator/{shared.add(f'tp_triton/communicators/{group.rank()}', 1)}"
     made: list[dist.ProcessGroup] = []
-    outcome: list[str | None] = []
 
     def connect() -> None:
-        try:
-            store = dist.PrefixStore(name, shared.clone())  # a store that is waiting serves no other thread
-            backend = _backend(store, group, device, sms)
-            made.append(private.unregistered_group(backend, store, device, f"{group.group_name}/{name}"))
-            _try_out(made[0], device)
-            outcome.append(None)
-        except Exception as error:
-            outcome.append(f"{type(error).__name__}: {error}".splitlines()[0][:300])
-            shared.set(f"{name}/failed", "")
+        store = dist.PrefixStore(name, shared.clone())  # a store that is waiting serves no other thread
+        backend = _backend(store, group, device, sms)
+        made.append(private.unregistered_group(backend, store, device, f"{group.group_name}/{name}"))
+        _try_out(made[0], device)
 
-    # NCCL waits for a missing rank for ever, so this thread may have to be left behind.
-    threading.Thread(target=connect, daemon=True).start()
-    ended = wait_until(lambda: bool(outcome) or shared.check([f"{name}/failed"]), PATIENCE_SECONDS)
-    mine = outcome[0] if outcome else None if ended else f"no connection within {PATIENCE_SECONDS:g} s"
-    faults = {rank: fault for rank, fault in enumerate(exchange(group, mine, "making a communicator")) if fault}
-    if not faults:
+    if not (fault := attempt(group, "making a communicator", connect, PATIENCE_SECONDS)):
         return made[0]
     for communicator in made:
         threading.Thread(target=communicator.abort, daemon=True).start()
-    rank, fault = next(iter(faults.items()))
     warnings.warn(
-        f"tp-triton could not make a communicator of {sms} SMs for process group {group.group_name!r} (rank "
-        f"{dist.get_global_rank(group, rank)}: {fault}). All transfers use the group's own. Results are the same, "
-        "and overlap gains less.",
+        f"tp-triton could not make a communicator of {sms} SMs for process group {group.group_name!r} ({fault}). "
+        "All transfers use the group's own. Results are the same, and overlap gains less.",
         stacklevel=2,
     )
     return None

@@ -32,6 +32,7 @@ class Transfer(NamedTuple):
     out: Tensor
     source: Tensor
     needed: Needed = Needed.NEXT
+    slot: Tensor | None = None  # its place in the peer buffer, if it goes that way
 
 
 Program = Generator[Transfer, None, Any]
@@ -73,8 +74,8 @@ class Pipeline:
     def run_serial(self, programs: Sequence[Program], beside: Sequence[Callable[[], None]] = ()) -> None:
         """The same work with no overlap, all on the caller's stream."""
         for program in programs:
-            for kind, out, source, _ in program:
-                self.link.run(kind, out, source)
+            for kind, out, source, _, slot in program:
+                self.link.run_through(kind, out, source, slot)
         for step in beside:
             step()
 
@@ -103,11 +104,12 @@ class Pipeline:
             for flight in self._flying:
                 self._compute.wait_event(flight.done)
 
-    def before_gemm(self) -> bool:
-        """Launches the transfers that will run beside it. Returns whether it has to leave the link its SMs."""
+    def before_gemm(self) -> int:
+        """Launches the transfers that will run beside it. Returns how many SMs it has to leave them."""
         while self._queued:
             self._launch(capped=True)
-        return bool(self._flying)
+        profile, slots = self.link.profile, [flight.transfer.slot for flight in self._flying]
+        return max([(profile if slot is None else profile.over_peer).link_sms for slot in slots], default=0)
 
     def _advance(self, chunk: _Chunk) -> bool:
         """Runs the chunk up to the next transfer that it has to wait for. Returns whether more compute follows."""
@@ -127,7 +129,7 @@ class Pipeline:
         (api, stream), flight = self._streams, self._queued.pop(0)
         stream.wait_event(flight.ready)
         with api.stream(stream):
-            flight.work = self.link.start(*flight.transfer[:3], capped)
+            flight.work = self.link.start(*flight.transfer[:3], capped, flight.transfer.slot)
         flight.done = stream.record_event()
         self._flying.append(flight)
 

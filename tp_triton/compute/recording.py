@@ -85,6 +85,14 @@ class Recording(private.Watcher):
         self._add(lambda: self._calling(function, arguments, {}))
         return result
 
+    def borrow(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """A step that gives a tensor in memory that is not the call's, which may be an earlier such tensor's."""
+        result = self._unwatched(partial(function, *arguments))
+        self._add(lambda: _appending(self._calling(function, arguments, {})))
+        self._spans.append(_span(result))
+        self._roots.append(result)
+        return result
+
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = op(*arguments, **(keywords := keywords or {}))
         if self._deaf or self._failed:
@@ -133,7 +141,7 @@ class Recording(private.Watcher):
         if not tensor.numel():  # it has no address
             return next((number for number, root in enumerate(self._roots) if root is tensor), None)
         address = tensor.data_ptr()
-        return next((root for root, span in enumerate(self._spans) if address in span), None)
+        return next((root for root in reversed(range(len(self._spans))) if address in self._spans[root]), None)
 
     def _place(self, tensor: Tensor) -> _Place:
         if self._failed or (number := self._root_of(tensor)) is None or self._roots[number].dtype != tensor.dtype:

@@ -87,7 +87,7 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
         out = take(y, chunk.held)
         branch = out.new_empty(out.shape, dtype=flow.reduce_dtype)
         products = [(take(attended, chunk.rows), o_weight.t())]
-        yield from flow.reduce(products, branch, block.o_proj.bias, needed=Needed.NEXT)
+        branch = yield from flow.reduce(products, branch, block.o_proj.bias, needed=Needed.NEXT, anywhere=True)
         branch = finished(branch, block.after_attention, 0, chunk)
         if saved is None:
             h, normed = torch.empty_like(out), attended.new_empty(out.shape)
@@ -95,10 +95,10 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
             h, normed = take(matrix(saved.h), chunk.held), take(matrix(saved.normed), chunk.held)
         backend_for(x).norm(take(x, chunk.held), scale, shift, normed, settings.eps, settings.centre, branch, h)
         shards, plain = None if saved is None else saved.mlp, block.after_mlp is None and settings.scale == 1
-        branch, skip = (out, h) if plain else (torch.empty_like(branch), None)
-        steps = mlp.forward_steps(flow, chunk, mlp.Inputs(normed, inner), settings.activation, shards, branch, skip)
+        products = yield from mlp.first_half(flow, chunk, mlp.Inputs(normed, inner), settings.activation, shards)
         del normed
-        yield from steps
+        branch, skip = (out, h) if plain else (torch.empty_like(branch), None)
+        branch = yield from flow.reduce(products, branch, inner.out.bias, skip, anywhere=not plain)
         if not plain:
             torch.add(h, finished(branch, block.after_mlp, -1, chunk), out=out)
 

@@ -1,19 +1,24 @@
 """The steps that a layer writes a chunk's program in: gather its input, multiply, and reduce its output."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 
 import torch
 from torch import Tensor
 
 from tp_triton.comm.link import Link
+from tp_triton.comm.peer.buffer import ALIGNMENT, suits
 from tp_triton.comm.pipeline import Pipeline, Program, Transfer
 from tp_triton.compute.matmul import PLAIN, matmul
 from tp_triton.compute.operands import readable
+from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
 from tp_triton.kernels.launcher import unrepeatable
 from tp_triton.ops.tokens import Chunk, Tokens
-from tp_triton.schedule.work import Needed
+from tp_triton.schedule.transports import IN_KERNEL_BYTES
+from tp_triton.schedule.ways import Way
+from tp_triton.schedule.work import Kind, Needed
 
 
 def _shares_sms(tensor: Tensor) -> bool:
@@ -23,10 +28,11 @@ def _shares_sms(tensor: Tensor) -> bool:
 
 class Flow:
     def __init__(
-        self, link: Link, device: torch.device, tokens: Tokens, reduce_dtype: torch.dtype, beside: int = 0
+        self, link: Link, device: torch.device, tokens: Tokens, reduce_dtype: torch.dtype, way: Way, beside: int = 0
     ) -> None:
-        """`beside` is the schedule's."""
-        self.link, self.tokens, self.reduce_dtype, self.beside = link, tokens, reduce_dtype, beside
+        """`way` and `beside` are the schedule's."""
+        self.link, self.tokens, self.reduce_dtype, self.way, self.beside = link, tokens, reduce_dtype, way, beside
+        self._taken = 0  # bytes of the peer buffer
         self.scattered = tokens.slices > 1
         self.pipeline = Pipeline(link, device)
 
@@ -35,13 +41,19 @@ class Flow:
         beside, after = (weights[: self.beside], weights[self.beside :]) if weights else ((), ())
         gathers_for_weights = self.scattered and weights is not None
         overlaps = len(self.tokens.chunks) > 1 or beside or gathers_for_weights
-        serial = self.link.ranks == 1 or self.link.serial or not overlaps
-        if len(self.tokens.chunks) > 1 or not serial:  # a replay has one stream, and would hold every chunk's memory
-            unrepeatable()
-        run = self.pipeline.run_serial if serial else self.pipeline.run
-        run([program(chunk) for chunk in self.tokens.chunks], beside)
+        self._taken = 0  # an earlier run has waited for its transfers, and launched all that reads their slots
+        self.run_programs([program(chunk) for chunk in self.tokens.chunks], beside, bool(overlaps))
         for step in after:
             step()
+
+    def run_programs(
+        self, programs: Sequence[Program], beside: Sequence[Callable[[], None]] = (), overlaps: bool = True
+    ) -> None:
+        """One run of the pipeline. What earlier runs have left in the peer buffer stays."""
+        serial = self.link.ranks == 1 or self.link.serial or not overlaps
+        if len(programs) > 1 or not serial:  # a replay has one stream, and would hold every chunk's memory
+            unrepeatable()
+        (self.pipeline.run_serial if serial else self.pipeline.run)(programs, beside)
 
     def matmul(
         self,
@@ -53,8 +65,8 @@ class Flow:
         joined: tuple[Joined, ...] = (),
     ) -> None:
         """A rank with an empty shard must call it too: it decides which communicator the waiting transfers take."""
-        shared = self.pipeline.before_gemm() and _shares_sms(a)
-        matmul(a, b, out, epilogue, b_up, self.link.profile.link_sms if shared else 0, joined)
+        spare_sms = self.pipeline.before_gemm()
+        matmul(a, b, out, epilogue, b_up, spare_sms if _shares_sms(a) else 0, joined)
 
     def readable(self, weight: Tensor) -> Tensor:
         """A weight as all of the call's chunks should read it."""
@@ -65,11 +77,13 @@ class Flow:
         return held.new_empty((self.tokens.total, held.shape[1])) if self.scattered else held
 
     def gather(self, held: Tensor, into: Tensor | None = None, needed: Needed = Needed.NEXT) -> Program:
-        """Returns every rank's rows of this chunk."""
+        """Returns every rank's rows of this chunk. Without `into`, they may last only until the next `run`."""
         if not self.scattered:
             return held
-        into = held.new_empty((self.tokens.slices * held.shape[0], held.shape[1])) if into is None else into
-        yield Transfer("all_gather", into, held.contiguous(), needed)
+        slot = self._slot("all_gather", shape := (self.tokens.slices * held.shape[0], held.shape[1]), held.dtype)
+        if into is None:
+            into = held.new_empty(shape) if slot is None else slot
+        yield Transfer("all_gather", into, held.contiguous(), needed, slot)
         return into
 
     def reduce(
@@ -79,30 +93,45 @@ class Flow:
         bias: Tensor | None = None,
         skip: Tensor | None = None,
         needed: Needed = Needed.LAST,
+        anywhere: bool = False,
     ) -> Program:
-        """`out = skip + bias + Σ a @ b`, summed over `products` and over the ranks.
+        """`out = skip + bias + Σ a @ b`, summed over `products` and over the ranks. Returns `out`.
 
+        With `anywhere`, it may return a sum that lies in the peer buffer instead, and lasts until the next `run`.
         It empties `products`, so that a shard which the caller has let go of is freed before the transfer.
         """
         alone, first = self.link.ranks == 1, self.link.rank == 0
-        partial = out
-        if not alone and (self.scattered or out.dtype != self.reduce_dtype):
-            partial = out.new_empty((self.tokens.slices * out.shape[0], out.shape[1]), dtype=self.reduce_dtype)
+        kind: Kind = "reduce_scatter" if self.scattered else "all_reduce"
+        shape, alike = (self.tokens.slices * out.shape[0], out.shape[1]), out.dtype == self.reduce_dtype
+        partial = slot = self._slot(kind, shape, self.reduce_dtype)
+        if partial is None:
+            partial = out if alone or (alike and not self.scattered) else out.new_empty(shape, dtype=self.reduce_dtype)
         # Inside a 16-bit partial, the residual would be rounded again at every rank.
         skip_inside = alone or (not self.scattered and partial.itemsize > 2)
         epilogue = Epilogue(bias=bias, residual=skip if skip_inside else None) if first else PLAIN
         self._add_up(products, partial, epilogue)
         products.clear()
         if alone:
-            return
-        total = partial
+            return out
+        total, adds = partial, skip is not None and not skip_inside
         if self.scattered:
-            total = out if out.dtype == partial.dtype else partial.new_empty(out.shape)
-        yield Transfer("reduce_scatter" if self.scattered else "all_reduce", total, partial, needed)
-        if skip is not None and not skip_inside:
-            torch.add(skip, total, out=out)
-        elif total is not out:
-            out.copy_(total)
+            total = out if alike else partial.new_empty(out.shape)
+        elif alike and not (adds or anywhere) and partial.nbytes <= IN_KERNEL_BYTES:
+            total = out  # peer memory's kernel copies it out
+        yield Transfer(kind, total, partial, needed, slot)
+        if skip is not None and adds:
+            return torch.add(skip, total, out=out)
+        return total if total is out or (anywhere and alike) else out.copy_(total)
+
+    def _slot(self, kind: Kind, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
+        """The message's place in the peer buffer, or None if it goes by the process group. All ranks get the same."""
+        if not self.way.peer or (peer := self.link.profile.peer) is None:
+            return None
+        offset, nbytes = self._taken, prod(shape) * dtype.itemsize
+        if offset + nbytes > peer.nbytes or not suits(kind, nbytes, dtype, self.link.ranks):
+            return None
+        self._taken += cdiv(nbytes, ALIGNMENT) * ALIGNMENT
+        return self.link.slot(offset, shape, dtype, self.pipeline.device)
 
     def _add_up(self, products: list[tuple[Tensor, Tensor]], out: Tensor, epilogue: Epilogue) -> None:
         first, *others = [(a, b) for a, b in products if len(b)] or products[:1]

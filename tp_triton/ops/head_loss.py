@@ -31,6 +31,7 @@ from tp_triton.ops.parallel import Description, Parallel
 from tp_triton.ops.tensors import Linear
 from tp_triton.ops.tokens import Chunk, Tokens, cut, matrix, take
 from tp_triton.schedule.loss import plan_loss
+from tp_triton.schedule.ways import Way
 from tp_triton.schedule.work import Needed
 from tp_triton.sharding import span
 
@@ -66,7 +67,10 @@ class _Pass:
         sizes, reason = plan_loss(prod(shape), x.shape[-1], shared.slices, shared.chunks)
         trace.record(trace.ScheduleChoice(name, sizes, reason))
         tokens = Tokens(shape, shared.slices, cut(sizes, shared.slices))
-        self.flow = Flow(link, x.device, tokens, shared.reduce_dtype or x.dtype)
+        dtype, kind = shared.reduce_dtype or x.dtype, "reduce_scatter" if shared.scattered else "all_reduce"
+        messages = {size * shared.slices * x.shape[-1] * dtype.itemsize for size in sizes}
+        way = Way(all(link.profile.by_peer(kind, nbytes, copies=1) for nbytes in messages))
+        self.flow = Flow(link, x.device, tokens, dtype, way)
         column = self.in_order(target - span(vocabulary, link.ranks, link.rank).start)
         self.labels: Labels = options.labels(column, x.new_full((), vocabulary, dtype=loss.wide(x)))
         self._buffer = new_matrix(x, max(sizes, default=0) * shared.slices, len(self.head.weight))
@@ -151,19 +155,18 @@ def _with_weight_gradient(call: _Pass, to_input: Callable[[Chunk, Tensor], Progr
     if not chunks:
         d_weight.zero_()
         return
-    run = flow.pipeline.run_serial if flow.link.ranks == 1 or flow.link.serial else flow.pipeline.run
     in_place = len(chunks) == 1 or d_weight.dtype == loss.wide(d_weight)
     total = d_weight if in_place else torch.empty_like(d_weight, dtype=torch.float32)
 
     def fetch(chunk: Chunk) -> Program:
         gathered[chunk.number] = yield from call.gather(chunk, Needed.LAST)
 
-    run([fetch(chunks[0])])
+    flow.run_programs([fetch(chunks[0])])
     for chunk, following in zip_longest(chunks, chunks[1:]):
         x = gathered.pop(chunk.number)
         epilogue, out = Epilogue(residual=total if chunk.number else None), total if following else d_weight
         step = partial(flow.matmul, call.held_logits(len(x)).t(), x, out, epilogue)
-        run([to_input(chunk, x), *([fetch(following)] if following else [])], [step])
+        flow.run_programs([to_input(chunk, x), *([fetch(following)] if following else [])], [step])
 
 
 OP = define("head_loss", allocate, forward, backward)

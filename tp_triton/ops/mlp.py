@@ -18,7 +18,7 @@ from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradien
 from tp_triton.ops.library import Results, define, empty_like
 from tp_triton.ops.parallel import Description, Parallel
 from tp_triton.ops.tensors import MLP
-from tp_triton.ops.tokens import Chunk, matrix, take, take_any
+from tp_triton.ops.tokens import Chunk, cut, matrix, take, take_any
 from tp_triton.schedule.work import Needed
 
 
@@ -56,27 +56,19 @@ def readable(flow: Flow, mlp: MLP) -> MLP:
     return mlp._replace(out=mlp.out._replace(weight=flow.readable(mlp.out.weight)))
 
 
-def forward_steps(
-    flow: Flow,
-    chunk: Chunk,
-    inputs: Inputs,
-    activation: str,
-    saved: Saved | None,
-    out: Tensor,
-    skip: Tensor | None = None,
-) -> Program:
-    """`inputs.x`, `out` and `skip` are this rank's rows of the chunk. `saved` is whole."""
+def first_half(flow: Flow, chunk: Chunk, inputs: Inputs, activation: str, saved: Saved | None) -> Program:
+    """Up to the activation. `inputs.x` is this rank's rows of the chunk, and `saved` is whole.
+
+    Returns the last GEMM's operands, as `Flow.reduce` takes them.
+    """
     x, (first, up, last) = inputs
-    del inputs
     x = yield from flow.gather(x)
     hidden = new_matrix(x, x.shape[0], first.weight.shape[0])
     pre, product = (None, None) if saved is None else (take(saved.pre, chunk.rows), take_any(saved.up, chunk.rows))
     up_weight, up_bias = (None, None) if up is None else (up.weight.t(), up.bias)
     epilogue = Epilogue(activation, first.bias, up_bias, pre=pre, up=product, padded=True)
     flow.matmul(x, first.weight.t(), hidden, epilogue, up_weight)
-    products = [(hidden, last.weight.t())]
-    del x, hidden  # or each chunk would keep them until the end
-    yield from flow.reduce(products, out, last.bias, skip)
+    return [(hidden, last.weight.t())]
 
 
 def run_backward(flow: Flow, inputs: Inputs, activation: str, saved: Saved, dy: Tensor, d: Inputs) -> None:
@@ -134,11 +126,20 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     replicated = {"the input": None if settings.parallel.scattered else x, "the output bias": inputs.mlp.out.bias}
     flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
     weights = readable(flow, inputs.mlp)
+    whole: list[tuple[Tensor, Tensor]] = []
+
+    def front(chunk: Chunk) -> Program:
+        return first_half(flow, chunk, Inputs(take(x, chunk.held), weights), settings.activation, saved)
+
+    def all_tokens() -> Program:
+        whole.extend((yield from front(*cut([len(x)], 1))))
 
     def program(chunk: Chunk) -> Program:
-        rows = Inputs(take(x, chunk.held), weights)
-        return forward_steps(flow, chunk, rows, settings.activation, saved, take(out, chunk.held))
+        products = [(take(a, chunk.rows), b) for a, b in whole] or (yield from front(chunk))
+        yield from flow.reduce(products, take(out, chunk.held), weights.out.bias)
 
+    if flow.way.last_only:
+        flow.run_programs([all_tokens()], overlaps=False)
     flow.run(program)
 
 

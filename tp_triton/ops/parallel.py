@@ -64,7 +64,7 @@ def begin(
 ) -> Flow:
     """`x` is any of the call's tensors. In debug mode, the ranks compare the `replicated` ones."""
     link, work = link_named(parallel.group), call.work
-    choice, chunks, beside = _plan(work, tuple(parallel.widths), prod(call.shape), parallel.chunks, link.profile, which)
+    choice, chunks, found = _plan(work, tuple(parallel.widths), prod(call.shape), parallel.chunks, link.profile, which)
     trace.record(choice)
     reduce_dtype = parallel.reduce_dtype or call.dtype
     facts = {
@@ -73,7 +73,7 @@ def begin(
         "chunks": choice.sizes,
     }
     link.compare(choice.layer, facts, replicated or {}, x if parallel.scattered and which != "backward" else None)
-    return Flow(link, x.device, Tokens(call.shape, parallel.slices, chunks), reduce_dtype, beside)
+    return Flow(link, x.device, Tokens(call.shape, parallel.slices, chunks), reduce_dtype, found.way, found.beside)
 
 
 def forward_pass(saved: object) -> Pass:
@@ -83,14 +83,10 @@ def forward_pass(saved: object) -> Pass:
 @lru_cache(maxsize=4096)
 def _plan(
     work: Work, widths: tuple[int, ...], tokens: int, chunks: int | None, profile: Profile, which: Pass
-) -> tuple[trace.ScheduleChoice, list[Chunk], int]:
+) -> tuple[trace.ScheduleChoice, list[Chunk], schedules.Schedule]:
     work = work._replace(widths=widths)
     if which == "backward":
         name, schedule = f"{work.layer} backward", schedules.plan_backward(work, tokens, chunks, profile)
     else:
         name, schedule = work.layer, schedules.plan(work, tokens, chunks, profile, training=which == "training")
-    return (
-        trace.ScheduleChoice(name, schedule.sizes, schedule.reason),
-        cut(schedule.sizes, work.slices),
-        schedule.beside,
-    )
+    return trace.ScheduleChoice(name, schedule.sizes, schedule.reason), cut(schedule.sizes, work.slices), schedule

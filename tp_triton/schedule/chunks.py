@@ -10,6 +10,7 @@ from tp_triton.schedule import cost
 from tp_triton.schedule.cost import best_backward, total_us
 from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.search import TILE_ROWS, search_for
+from tp_triton.schedule.ways import Way, buffer_bytes, peer_wins, ways
 from tp_triton.schedule.work import Work
 
 _LEAST_GAIN = 1.05  # the model is rough, and one chunk cannot lose
@@ -21,6 +22,7 @@ class Schedule(NamedTuple):
     reason: str
     measured: bool = False
     beside: int = 0  # backward: how many of the weights' gradients run beside the input's reduction
+    way: Way = Way()
 
 
 def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training: bool = False) -> Schedule:
@@ -28,7 +30,44 @@ def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training
 
     There the backward pass has to take the same chunks, so in `training` they are chosen for both together.
     """
-    slices, training = work.slices, training and work.sequence_parallel
+    total, training, best = tokens * work.slices, training and work.sequence_parallel, dict[bool, Schedule]()
+
+    def time_us(found: Schedule) -> float:
+        own, machine = found.way.of(work, total, profile)
+        return _time(own, [size * work.slices for size in found.sizes], machine, training)
+
+    for way in ways(work, total, profile, free=chunks is None):
+        own, machine = way.of(work, total, profile)
+        found, rival = _chunks(own, tokens, chunks, machine, training)._replace(way=way), best.get(way.peer)
+        if rival is None:
+            best[way.peer] = found
+        elif found.measured or (not rival.measured and len(found.sizes) > 1 and time_us(found) < time_us(rival)):
+            best[way.peer] = found._replace(reason=f"only the last GEMM is cut; {found.reason}")
+    return _by_transport(work, total, profile, list(best.values()), False)
+
+
+def _by_transport(work: Work, tokens: int, profile: Profile, found: list[Schedule], backward: bool) -> Schedule:
+    """`found` has the best schedule of each transport that is allowed, with peer memory's last."""
+    if len(found) == 1:
+        if profile.peer and (needed := buffer_bytes(work, tokens, backward)) > profile.peer.nbytes:
+            note = f"its messages need {cdiv(needed, 2**20)} MiB, and the peer buffer has {profile.peer.nbytes >> 20}"
+            return found[0]._replace(reason=f"{found[0].reason}; {note}")
+        return found[0]
+    group, peer = found
+    if not peer_wins(work, [size * work.slices for size in peer.sizes], profile, backward):
+        return group
+    if not backward and (peer.measured or group.measured):  # the tuner keeps peer memory's only where it won
+        return peer if peer.measured else group
+
+    def device_us(one: Schedule) -> float:
+        own, machine = one.way.of(work, tokens, profile)
+        return cost.device_us(own, [size * work.slices for size in one.sizes], machine, backward)
+
+    return min(found, key=device_us)
+
+
+def _chunks(work: Work, tokens: int, chunks: int | None, profile: Profile, training: bool) -> Schedule:
+    slices = work.slices
     if work.layer == "column" and not work.sequence_parallel:
         return Schedule(_cut(tokens, ()), _NOTHING_TO_HIDE)
     if chunks is not None:
@@ -45,11 +84,18 @@ def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile)
     found = (
         plan(work, tokens, chunks, profile, True) if work.sequence_parallel else Schedule((tokens,), _NOTHING_TO_HIDE)
     )
-    if work.ranks == 1 or work.layer == "row" or not tokens:
+    if work.ranks == 1 or not tokens:
         return found
-    beside = best_backward(work, [size * work.slices for size in found.sizes], profile)[1]
-    reason = f"modelled best with {beside} of the weights' gradients beside the reduction"
-    return found._replace(reason=f"{found.reason}; {reason}" if work.sequence_parallel else reason, beside=beside)
+    total, options = tokens * work.slices, []
+    for way in ways(work, total, profile, backward=True):
+        options.append(found._replace(way=way))
+        if work.layer != "row":
+            own, machine = way.of(work, total, profile)
+            beside = best_backward(own, [size * work.slices for size in found.sizes], machine)[1]
+            reason = f"modelled best with {beside} of the weights' gradients beside the reduction"
+            reason = f"{found.reason}; {reason}" if work.sequence_parallel else reason
+            options[-1] = options[-1]._replace(reason=reason, beside=beside)
+    return _by_transport(work, total, profile, options, True)
 
 
 def forget() -> None:
@@ -72,6 +118,7 @@ def bucket(tokens: int) -> int:
 def key(work: Work, tokens: int) -> str:
     """The name of a measured schedule in `Profile.confirmed`. `tokens` counts those of all ranks."""
     layer = work.layer + "+gated" * work.gated + "+sp" * work.sequence_parallel
+    layer += "+peer" * work.peer + "+last" * work.last_only
     widths = "x".join(map(str, (work.hidden, *work.widths)))
     return f"{layer}|{widths}|{work.ranks} ranks|{work.itemsize}>{work.reduce_itemsize} bytes|{bucket(tokens)}"
 

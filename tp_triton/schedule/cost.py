@@ -15,7 +15,7 @@ from tp_triton.schedule.work import Elementwise, Send, Step, Work
 
 class Span(NamedTuple):
     lane: Literal["compute", "link"]
-    chunk: int  # -1 for a weight's gradient
+    chunk: int  # -1 for work on all the tokens
     start_us: float
     end_us: float
 
@@ -61,8 +61,13 @@ def timeline(work: Work, sizes: Sequence[int], profile: Profile, beside: int | N
 
 def total_us(work: Work, sizes: Sequence[int], profile: Profile, beside: int | None = None) -> float:
     """The device's time for that timeline, or the host's where launching takes longer."""
-    device_us, host_us = _pass_us(work, tuple(sizes), profile, beside is not None)
-    return max(device_us[min(beside or 0, len(device_us) - 1)], host_us)
+    ends_us, host_us = _pass_us(work, tuple(sizes), profile, beside is not None)
+    return max(ends_us[min(beside or 0, len(ends_us) - 1)], host_us)
+
+
+def device_us(work: Work, sizes: Sequence[int], profile: Profile, backward: bool) -> float:
+    """The pass at its best, however long the host takes to launch it."""
+    return min(_pass_us(work, tuple(sizes), profile, backward)[0])
 
 
 def best_backward(work: Work, sizes: Sequence[int], profile: Profile) -> tuple[float, int]:
@@ -70,8 +75,8 @@ def best_backward(work: Work, sizes: Sequence[int], profile: Profile) -> tuple[f
 
     Each of those gives up the link's SMs for all of its length, so it pays only while there is a transfer to hide.
     """
-    device_us, host_us = _pass_us(work, tuple(sizes), profile, True)
-    return max(min(device_us), host_us), device_us.index(min(device_us))
+    ends_us, host_us = _pass_us(work, tuple(sizes), profile, True)
+    return max(min(ends_us), host_us), ends_us.index(min(ends_us))
 
 
 def forget() -> None:

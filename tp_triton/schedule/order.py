@@ -22,7 +22,7 @@ class Gradient(NamedTuple):
 Part = tuple[Step | Gradient, ...]  # one transfer, or kernels that run back to back
 
 # (chunk, row, compute, transfer): a part starts when the events numbered `compute` and `transfer` have both ended.
-# Events count from 1, and 0 is the start of the stage. A weight's gradient has the chunk -1. The row of costs is twice
+# Events count from 1, and 0 is the start of the stage. Work on all tokens has the chunk -1. The row of costs is twice
 # the part's number, plus one for kernels that run while a transfer is in flight. Part 0 is empty, and ends a stage.
 Event = tuple[int, int, int, int]
 
@@ -36,13 +36,14 @@ class Pass:
     """A layer's forward or backward pass. It adds its stages' parts to `parts`, which gives them their numbers."""
 
     def __init__(self, stages: Sequence[Stage], parts: list[Part]) -> None:
-        self.stages, start = list[tuple[Stage, int]](), len(parts)
+        self.stages, self.cut_parts = list[tuple[Stage, int]](), list[int]()
         for stage in stages:
-            self.stages.append((stage, len(parts)))
+            self.stages.append((stage, first := len(parts)))
             parts += _parts(stage)
-        self.parts = range(start, len(parts))
-        sends = [isinstance(step, Send) for stage in stages for step in stage.steps]
-        self._launches = sends.count(False), sends.count(True), sum(len(stage.weights) for stage in stages)
+            self.cut_parts += () if stage.whole else range(first, len(parts))
+        sends = [isinstance(step, Send) for stage in stages if not stage.whole for step in stage.steps]
+        once = sum(len(stage.steps if stage.whole else stage.weights) for stage in stages)
+        self._launches = sends.count(False), sends.count(True), once
         self._besides = range(len(stages[0].weights) + 1)
         self.orders = lru_cache(maxsize=32)(self._record)
 
@@ -59,13 +60,15 @@ class Pass:
 
     def host_us(self, count: Numbers, profile: Profile) -> Numbers:
         """Of the launches for `count` chunks."""
-        kernels, transfers, gradients = self._launches
+        kernels, transfers, once = self._launches
         chunk_us = kernels * profile.launch_us + transfers * profile.collective_launch_us
-        return count * chunk_us + gradients * profile.launch_us
+        return count * chunk_us + once * profile.launch_us
 
 
 def record(stage: Stage, first: int, count: int, besides: Sequence[int]) -> Order:
     """`count` chunks, and then an ending for each of `besides`. The stage's parts are numbered from `first`."""
+    if stage.whole:
+        return Order([(-1, 2 * first, 0, 0)], [1] * len(besides))
     recorder = _Recorder(stage, first, count)
     active, waiting = list[int](), list(reversed(range(count)))
     while waiting or active:

@@ -29,6 +29,22 @@ _OTHER_NVLINK_GBPS = 50.0
 _CARD_RATES = {80: (2.4, 1700.0), 90: (5.3, 3000.0), 100: (9.5, 7000.0)}
 _OTHER_CARD_RATES = (1.3, 800.0)
 
+_PEER_LEAD = 1.05  # a smaller one is within a timing's spread
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Transfers through peer memory, where `Profile` has those of the process group."""
+
+    source: str
+    all_reduce: Curve
+    scatter: Curve
+    sms: int
+    multicast: bool
+    # These two are the user's settings, and are not stored.
+    nbytes: int = 0  # of the group's buffer
+    always: bool = False  # it carries whatever fits, and not only the sizes at which it is faster
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -44,6 +60,7 @@ class Profile:
     launch_us: float = 45.0  # host time to launch a GEMM
     collective_launch_us: float = 70.0
     confirmed: tuple[tuple[str, tuple[int, ...]], ...] = ()  # measured chunk sizes, by `schedule.key`
+    peer: Peer | None = None
 
     def __post_init__(self) -> None:
         for curve in (self.all_reduce, self.scatter):
@@ -57,10 +74,29 @@ class Profile:
                 raise ValueError(f"{name} must be positive, not {getattr(self, name)!r}")
         if not all(sizes and all(type(size) is int and size > 0 for size in sizes) for _, sizes in self.confirmed):
             raise ValueError(f"confirmed chunk sizes must be positive integers, not {self.confirmed}")
+        if self.peer and not (0 < self.over_peer.link_sms <= 32 and type(self.peer.multicast) is bool):
+            raise ValueError(f"peer memory takes 1 to 32 SMs, and multicast is true or false, not {self.peer}")
 
     def __hash__(self) -> int:
         """A profile is in a cache key at every call of a layer, so this leaves out the long fields."""
         return hash((self.source, self.link_sms, self.tflops, self.all_reduce[-1], len(self.confirmed)))
+
+    @cached_property
+    def over_peer(self) -> "Profile":
+        """The same machine with peer memory as its only link. A transfer is then launched as any kernel is."""
+        peer = self.peer
+        assert peer is not None
+        link: dict[str, Any] = dict(all_reduce=peer.all_reduce, scatter=peer.scatter, link_sms=peer.sms)
+        return replace(self, source=peer.source, collective_launch_us=self.launch_us, peer=None, **link)
+
+    def by_peer(self, kind: str, nbytes: int, copies: int = 0) -> bool:
+        """Whether peer memory should carry a message that is also copied into or out of the buffer `copies` times."""
+        if self.peer is None or nbytes > self.peer.nbytes:
+            return False
+        if self.peer.always:
+            return True
+        us = self.over_peer.link_us(kind, nbytes) + 2 * copies * nbytes / self.memory_gbps / 1e3
+        return nbytes <= self.peer.all_reduce[-1][0] and _PEER_LEAD * us < self.link_us(kind, nbytes)
 
     def link_us(self, kind: str, nbytes: Numbers) -> Numbers:
         """Straight lines between the curve's points; flat below the first, and at the last one's rate above it."""
@@ -82,14 +118,24 @@ class Profile:
         return found
 
     def encode(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self.to_json())
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        if peer := fields.pop("peer"):
+            fields["peer"] = {name: value for name, value in peer.items() if name not in ("nbytes", "always")}
+        return fields
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Profile":
         def frozen(value: Any) -> Any:
             return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
-        return cls(**{name: frozen(value) for name, value in fields.items()})
+        def parsed(given: dict[str, Any]) -> dict[str, Any]:
+            return {name: frozen(value) for name, value in given.items()}
+
+        peer = fields.get("peer")
+        return cls(**parsed(fields) | {"peer": None if peer is None else Peer(**parsed(peer))})
 
 
 @lru_cache(maxsize=64)

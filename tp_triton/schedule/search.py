@@ -43,7 +43,7 @@ class Search:
         passes = [self._layer.forward, self._layer.backward] if training else [self._layer.forward]
         self._batch = Batch(passes, profile)
         self.rounds = max(1, _BUDGET // (self._batch.depth + self._batch.events // _EVENTS_A_LEVEL + _SET_UP))
-        numbers = [number for which in passes for number in which.parts]
+        numbers = [number for which in passes for number in which.cut_parts]
         self._gemm_rows = [2 * n + 1 for n in numbers if any(isinstance(step, Gemm) for step in self._layer.parts[n])]
         self._tables = cache(self._tabulate)
         for octave in range(_PREPARED_TOKENS.bit_length()):  # now, so that no later token count pays for one

@@ -167,7 +167,7 @@ def store(gemms: dict[str, Tuned] | None = None, links: dict[str, Profile] | Non
                 document = _document(path)
             for key, tuned in (gemms or {}).items():
                 document["gemms"][key] = tuned._asdict() | {"config": asdict(tuned.config)}
-            document["links"] |= {key: asdict(profile) for key, profile in (links or {}).items()}
+            document["links"] |= {key: profile.to_json() for key, profile in (links or {}).items()}
             with (draft := path.with_suffix(".draft")).open("w", encoding="utf-8") as file:
                 json.dump(document, file, indent=1, sort_keys=True)
                 file.flush()
@@ -182,7 +182,8 @@ def store(gemms: dict[str, Tuned] | None = None, links: dict[str, Profile] | Non
 
 def _profile(fields: dict[str, Any]) -> Profile:
     profile = Profile.from_json(fields)
-    for name in (profile.source, *dict(profile.confirmed)):  # `explain` prints the source
+    sources = (profile.source, profile.peer.source if profile.peer else "")
+    for name in (*sources, *dict(profile.confirmed)):  # `explain` prints the sources
         if not isinstance(name, str) or {"Cc", "Cs"}.intersection(map(unicodedata.category, name)):
             raise ValueError(f"{name!r} is not a line of text")
     return profile

@@ -54,6 +54,7 @@ class Stage(NamedTuple):
 
     steps: tuple[Step, ...]  # of each chunk
     weights: tuple[Gemm, ...] = ()  # whose gradients follow, over all tokens
+    whole: bool = False  # it is not cut, and sends nothing
 
 
 class Work(NamedTuple):
@@ -67,6 +68,10 @@ class Work(NamedTuple):
     sequence_parallel: bool = False
     itemsize: int = 2
     reduce_itemsize: int = 2
+    # How it runs, as `ways.Way` sets it.
+    peer: bool = False
+    copies: bool = False  # what has to outlast the peer buffer is copied out of it by a kernel of its own
+    last_only: bool = False
 
     @property
     def slices(self) -> int:
@@ -96,6 +101,8 @@ class Work(NamedTuple):
             return (Stage((*weights, *self._reduce())),)
         *firsts, down = weights[self.layer == "block" :]
         mlp = (*gather, _joined(firsts), down)
+        if self.last_only:
+            return Stage(mlp[:1], whole=True), Stage((down, *self._reduce()))
         if self.layer == "mlp":
             return (Stage((*mlp, *self._reduce())),)
         add_and_norm = self.norm(4)
@@ -103,7 +110,7 @@ class Work(NamedTuple):
 
     def backward(self) -> tuple[Stage, ...]:
         """With every weight trained. A rank saves only its slice of an input, and gathers it again for the weights."""
-        weights, dy, x = self.weights(), self._gather(Needed.NEXT), self._gather(Needed.BY_WEIGHTS)
+        weights, dy, x = self.weights(), self._gather(Needed.NEXT, True), self._gather(Needed.BY_WEIGHTS, True)
         if self.layer == "column":
             return (Stage((*x, _joined(weights).reversed, *self._reduce()), weights),)
         row = Stage((*dy, weights[0].reversed), weights[:1])
@@ -113,16 +120,18 @@ class Work(NamedTuple):
         mlp = Stage((*dy, *x, down.reversed, _joined(firsts).reversed, *self._reduce()), (down, *firsts))
         return (mlp,) if self.layer == "mlp" else (mlp, Stage((self.norm(4),)), row)
 
-    def _gather(self, needed: Needed) -> tuple[Step, ...]:
-        return (Send("all_gather", needed),) if self.slices > 1 else ()
+    def _gather(self, needed: Needed, kept: bool = False) -> tuple[Step, ...]:
+        copy = (Elementwise(2 * self.hidden * self.itemsize),) * (kept and self.copies)
+        return (Send("all_gather", needed), *copy) if self.slices > 1 else ()
 
     def _send_sum(self, needed: Needed) -> tuple[Step, ...]:
         return (Send("reduce_scatter" if self.sequence_parallel else "all_reduce", needed),) if self.ranks > 1 else ()
 
     def _reduce(self, residual: bool = False) -> tuple[Step, ...]:
-        """A layer's last sum, and the add or cast after it that `Flow.reduce` cannot put in the GEMM's epilogue."""
+        """A layer's last sum, and the add, cast or copy after it that `Flow.reduce` cannot put in a kernel."""
         adds = residual and (self.sequence_parallel or self.reduce_itemsize <= 2)
-        if self.ranks == 1 or not (adds or self.reduce_itemsize != self.itemsize):
+        copies = self.copies and not self.sequence_parallel
+        if self.ranks == 1 or not (adds or copies or self.reduce_itemsize != self.itemsize):
             return self._send_sum(Needed.LAST)
         moved = self.hidden * (self.reduce_itemsize + (1 + adds) * self.itemsize) / self.slices
         return (*self._send_sum(Needed.LAST), Elementwise(moved))

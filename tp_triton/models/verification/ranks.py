@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Ranks:
 
     def first_failure(self, work: Callable[[], Any], explain: Callable[[Exception], Any] = describe) -> Any:
         """Runs `work` with nothing sent, so that its sums are wrong. Returns the first rank's failure, or None."""
-        failure, alone = None, _Alone(self.rank, self.count, self.link.profile)
+        failure, alone = None, _Alone(self.rank, self.count, replace(self.link.profile, peer=None))
         try:
             with substitute(self.group, alone) if self.group else nullcontext():
                 work()
