@@ -62,6 +62,6 @@ def shared_card(rehearsal: bool) -> list[Command]:
     ragged = (*_PYTHON, "bench.ragged", *["--rehearse"] * rehearsal, "--backend")
     gloo = Command("gloo", (*ragged, "gloo"))
     nccl = Command("nccl", (*ragged, "nccl"), {"NCCL_DEBUG": "WARN", "NCCL_MAX_CTAS": "4"}, optional=True)
-    return (
-        [gloo] if rehearsal else [Command("tp-triton check", (*_PYTHON, "tp_triton", "check", "--tp", 2)), gloo, nccl]
-    )
+    check = (*_PYTHON, "tp_triton", "check", "--tp", 2)
+    peer = Command("tp-triton check over peer memory", (*check, "--transport", "peer"))
+    return [gloo] if rehearsal else [Command("tp-triton check", check), peer, gloo, nccl]

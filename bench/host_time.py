@@ -77,6 +77,7 @@ def measure(rounds: int, mesh: DeviceMesh) -> list[Row]:
 def tables(rows: list[Row]) -> dict[str, str]:
     """By suite."""
     writers = {"launch-path": launch_path.table, "schedule-search": _search_table, "host-time": table}
+    writers["transfer-launch"] = launch_path.transfer_table
     return {suite: write([row for row in rows if row["suite"] == suite]) for suite, write in writers.items()}
 
 
@@ -123,7 +124,12 @@ def main() -> None:
     document = results.new(machine, results.MODULES, arguments.rehearse)
     rounds = 1 if arguments.rehearse else 100
     on_gloo: Any = ranks.run(partial(measure, rounds), SHAPE.ranks)
-    document["rows"] = [*launch_path.measure(rounds), *search_time.rows(), *on_gloo]
+    document["rows"] = [
+        *launch_path.measure(rounds),
+        launch_path.measure_transfer(rounds),
+        *search_time.rows(),
+        *on_gloo,
+    ]
     if arguments.out:
         results.save(arguments.out / "host-time.json", document)
     print(f"Measured on {document['device']}")

@@ -13,9 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from bench import results, stub_driver
-from bench.link import imaginary_mesh
+from bench.link import imaginary_mesh, imaginary_peers
 from bench.race import DTYPE
 from bench.results import Row
+from tp_triton.comm.link import SilentLink
+from tp_triton.comm.peer.buffer import Buffer
+from tp_triton.compute.matmul import matmul
+from tp_triton.schedule import profiles
 
 HIDDEN, INTERMEDIATE, RANKS = 4096, 14336, 4
 TARGETS = {"mlp": 4, "block": 16}  # ours over the yardstick's, at most
@@ -66,6 +70,33 @@ def measure(rounds: int) -> list[Row]:
         | {"triton_launches": len(launches[case])}
         for case in TARGETS
     ]
+
+
+def peer_link() -> SilentLink:
+    """It launches the real all-reduce over peer memory, among imaginary ranks."""
+    link = SilentLink(0, RANKS, profiles.preset("nvlink", RANKS))
+    link.buffer = Buffer(*imaginary_peers(2**24, RANKS, "cpu"), range(RANKS))
+    return link
+
+
+def measure_transfer(rounds: int) -> Row:
+    """Launching an all-reduce over peer memory, beside launching the GEMM that wrote its message."""
+    stub_driver.install()
+    link, (x, weight) = peer_link(), (torch.empty(rows, 1024, dtype=DTYPE) for rows in (512, HIDDEN))
+
+    def send() -> None:
+        slot = link.slot(0, (512, HIDDEN), DTYPE, x.device)
+        link.run_through("all_reduce", slot, slot, slot)
+
+    calls = {"peer": send, "gemm": partial(matmul, x, weight.T, x.new_empty(512, HIDDEN))}
+    samples = [{name: _sample_us(call) for name, call in calls.items()} for _ in range(1 + rounds)][1:]
+    us = {name: round(median(sample[name] for sample in samples), 1) for name in calls}
+    return {"suite": "transfer-launch", "case": "peer", "ours_us": us.pop("peer"), "peers_us": us}
+
+
+def transfer_table(rows: list[Row]) -> str:
+    lines = [(f"{row['ours_us']:.0f}", f"{row['peers_us']['gemm']:.0f}") for row in rows]
+    return results.table(("an all-reduce over peer memory, µs", "a GEMM, µs"), lines)
 
 
 def table(rows: list[Row]) -> str:

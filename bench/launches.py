@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from bench.link import imaginary_peers
 from bench.shapes import HEADLINE, LLAMA_8B, LLAMA_70B, Shape
 from tp_triton.compute.backend import TRITON
+from tp_triton.kernels import exchange
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
@@ -57,6 +59,13 @@ def _run_elementwise() -> None:
     TRITON.dropout(stripe, stripe, meta(1, dtype=torch.int64), 0.1, 1 / 0.9)
 
 
+def _run_exchange(ranks: int, multicast: bool) -> None:
+    peers = imaginary_peers(2**20, ranks, "meta", multicast)[1]
+    for dtype in exchange.DTYPES:
+        message = meta(8, dtype=dtype)
+        exchange.request(peers, "all_reduce", message, message, 0, 2**20, False, False).run()
+
+
 def cases() -> dict[str, Callable[[], None]]:
     """By name. All are at the headline's hidden size, in bf16 and for 8192 tokens unless the name says otherwise."""
     found: dict[str, Callable[[], None]] = {}
@@ -85,4 +94,6 @@ def cases() -> dict[str, Callable[[], None]]:
         "qkv": partial(_run_attention_input, 8192, True),
         "qkv-1-token": partial(_run_attention_input, 1, False),
         "elementwise": _run_elementwise,
+        "peer-multimem": partial(_run_exchange, 8, True),
+        "peer-loads-and-stores": partial(_run_exchange, 8, False),
     }

@@ -20,10 +20,14 @@ from triton.language.extra.cuda import globaltimer
 
 from tp_triton.comm.link import SilentLink
 from tp_triton.comm.nccl import DEFAULT_SMS, uncapped_sms
+from tp_triton.comm.peer.buffer import Buffer
+from tp_triton.comm.peer.memory import Memory
+from tp_triton.kernels.barrier import FLAG_BYTES
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.device import card_of, launching_on
+from tp_triton.kernels.exchange import Peers
 from tp_triton.kernels.interpreter import INTERPRETED
-from tp_triton.schedule import profiles, tables
+from tp_triton.schedule import profiles, tables, transports
 from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.work import Kind
 
@@ -71,6 +75,44 @@ def carry(
         tl.store(out + there + second, also_held, second < written)
 
 
+def _carry(kind: str, out: Tensor, source: Tensor, ranks: int, profile: Profile, blocks: int, cluster: int = 1) -> None:
+    nbytes, gather = max(out.nbytes, source.nbytes), kind == "all_gather"
+    if nbytes > 2**31:
+        raise ValueError(f"the emulated link carries up to 2 GiB, not {nbytes:,} bytes")
+    slices = ranks if gather or kind == "reduce_scatter" else 1
+    size, duration_ns = nbytes // 2 // slices, round(1e3 * profile.link_us(kind, nbytes))
+    if INTERPRETED:  # it has no SMs to hold, and an idle block costs it as much as a busy one
+        blocks = min(blocks, slices * cdiv(size, PIECE_WORDS.value))
+    source, out = (tensor.view(-1).view(torch.int16) for tensor in (source, out))
+    with launching_on(out.device):
+        launch = carry[(blocks // cluster,)]
+        launch(source, out, size, slices, duration_ns, gather, cluster, num_warps=WARPS, num_ctas=cluster)
+
+
+def imaginary_peers(
+    nbytes: int, ranks: int, device: torch.device | str, multicast: bool = True
+) -> tuple[Memory, Peers]:
+    """The first rank's buffer, and addresses for the others' that no kernel may really use."""
+    own = torch.zeros(FLAG_BYTES + nbytes, dtype=torch.uint8, device=device)
+    *addresses, shared = (2**46 + rank * 2**36 for rank in range(ranks + 1))
+    memory = Memory(own, tuple(addresses), shared if multicast else None, None)
+    blocks = transports.assumed_peer(profiles.preset("nvlink", ranks), multicast).sms
+    return memory, Peers(memory.addresses, memory.multicast, own.new_zeros(1, dtype=torch.int32), 0, blocks, 1000, True)
+
+
+class EmulatedBuffer(Buffer):
+    """Its slots and its copies are the real ones, and only the kernel is a stand-in."""
+
+    def __init__(self, ranks: int, profile: Profile, device: torch.device) -> None:
+        assert profile.peer is not None
+        super().__init__(*imaginary_peers(profile.peer.nbytes, ranks, device), range(ranks))
+        self.profile = profile.over_peer
+
+    def exchange(self, kind: str, out: Tensor | None, source: Tensor | None, slot: Tensor) -> None:
+        out, source = (slot if tensor is None else tensor for tensor in (out, source))
+        _carry(kind, out, source, len(self.members), self.profile, self.profile.link_sms)
+
+
 class EmulatedLink(SilentLink):
     """A capped transfer holds `profile.link_sms` SMs wherever they are free, and any other runs as NCCL's would."""
 
@@ -83,23 +125,19 @@ class EmulatedLink(SilentLink):
         sms = uncapped_sms(self.profile)
         return EmulatedLink(self.ranks, replace(self.profile, link_sms=sms), can_cap=False, ring=ring)
 
+    def over_peer(self, device: torch.device, nbytes: int) -> "EmulatedLink":
+        """The link with a peer buffer of `nbytes`, on the published multimem curve."""
+        link = EmulatedLink(self.ranks, transports.in_use(self.profile, "peer", nbytes, multicast=True))
+        link.buffer = EmulatedBuffer(self.ranks, link.profile, device)
+        return link
+
     def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> None:
-        nbytes, gather = max(out.nbytes, source.nbytes), kind == "all_gather"
-        if nbytes > 2**31:
-            raise ValueError(f"the emulated link carries up to 2 GiB, not {nbytes:,} bytes")
         if capped and self.can_cap:
             blocks, cluster = self.profile.link_sms, 1
         else:
             blocks = _NVLS_SMS if kind == "all_reduce" and not self.ring else DEFAULT_SMS
             cluster = _CLUSTER if card_of(out.device).capability >= 90 and not INTERPRETED else 1
-        slices = self.ranks if gather or kind == "reduce_scatter" else 1
-        size, duration_ns = nbytes // 2 // slices, round(1e3 * self.profile.link_us(kind, nbytes))
-        if INTERPRETED:  # it has no SMs to hold, and an idle block costs it as much as a busy one
-            blocks = min(blocks, slices * cdiv(size, PIECE_WORDS.value))
-        source, out = (tensor.view(-1).view(torch.int16) for tensor in (source, out))
-        with launching_on(out.device):
-            launch = carry[(blocks // cluster,)]
-            launch(source, out, size, slices, duration_ns, gather, cluster, num_warps=WARPS, num_ctas=cluster)
+        _carry(kind, out, source, self.ranks, self.profile, blocks, cluster)
 
 
 def nvlink_profile(device: torch.device, ranks: int) -> Profile:

@@ -17,13 +17,15 @@ from tp_triton.kernels.offline import CARDS, Launch, compiling_for
 from tp_triton.kernels.tilings import defaults
 from tp_triton.trace import GemmChoice
 
-_COUNTED = ("HGMMA", "UTCHMMA", "HMMA", "UTMALDG", "UTMASTG", "LDGSTS", "MUFU")
+_COUNTED = ("HGMMA", "UTCHMMA", "HMMA", "UTMALDG", "UTMASTG", "LDGSTS", "MUFU", "LDGMC")
 
 
 def compile_cases(card: Card, names: Iterable[str]) -> Iterator[tuple[Row, bytes]]:
     """A row and a cubin for each distinct kernel, under the first case that launches it."""
     cases, seen = launches.cases(), set()
     for name in names:
+        if "multimem" in name and card.capability < 90:  # the instructions are Hopper's
+            continue
         with compiling_for(card) as launched, tp.explain() as trace:
             cases[name]()
         choices = iter(trace.gemms)
@@ -32,13 +34,15 @@ def compile_cases(card: Card, names: Iterable[str]) -> Iterator[tuple[Row, bytes
             if launch.metadata.hash not in seen:
                 seen.add(launch.metadata.hash)
                 row = {"suite": "machine-code", "case": name, "file": f"{name}.{number}.{launch.metadata.name}.cubin"}
-                yield row | _describe(launch, choice, card), launch.cubin
+                yield row | _describe(launch, choice, card, name), launch.cubin
 
 
-def _describe(launch: Launch, choice: GemmChoice | None, card: Card) -> Row:
+def _describe(launch: Launch, choice: GemmChoice | None, card: Card, case: str) -> Row:
     code, kernel = sass.disassemble(launch), launch.metadata.name
     gates = partial(code.faults, hopper=card.capability == 90, may_spill=card.capability >= 100)
     faults = gates()
+    if kernel == "exchange" and card.capability == 90:
+        faults += code.peer_faults(multicast="multimem" in case)
     if choice:
         p = choice.problem
         kernel += f" {p.layout} {p.epilogue}" + "+gated" * (p.ways > 1)

@@ -16,13 +16,16 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
-from bench import layers, peers, results, summary
-from bench.overlap_row import Overlap
+from bench import all_reduce, layers, peers, results, summary
+from bench.overlap_row import PEER, Overlap
 from bench.race import DTYPE, Contender, Rig, unless_it_fails
 from bench.results import Row
 from bench.shapes import FULL, LayerCall
 from tp_triton.cli import ranks
-from tp_triton.comm.groups import link_named
+from tp_triton.comm.groups import link_named, locate
+from tp_triton.comm.link import Link
+from tp_triton.schedule import transports
+from tp_triton.tuning import processes
 
 
 def _entered(overlap: Overlap, name: str, build: Callable[[], Any], sliced: bool) -> Contender | str:
@@ -47,7 +50,19 @@ def _sequence_parallel(ours: Any) -> Any:
     return sliced
 
 
-def measure(call: LayerCall, mesh: DeviceMesh, rig: Rig) -> Row:
+def over_peer(mesh: DeviceMesh) -> Link | str:
+    """A second link of the group, which sends through peer memory; or why there can be none. A collective."""
+    with processes.environment({transports.TRANSPORT: "nccl"}):
+        link, nbytes = copy.copy(link_named(locate(mesh)[0])), transports.settings()[1]
+    link.replays = {}
+    if not link.open_peer(nbytes):
+        return str(link.peer_fault)
+    assert link.buffer is not None
+    link.profile = transports.in_use(link.profile, "peer", nbytes, link.buffer.peers.multicast is not None)
+    return link
+
+
+def measure(call: LayerCall, mesh: DeviceMesh, rig: Rig, peer: Link | str | None = None) -> Row:
     call = call._replace(shape=call.shape._replace(ranks=mesh.size()))
     layer, shape, heads = call.layer, call.shape, rig.sizes.heads
     options = {"sequence_parallel": call.sequence_parallel, "device": rig.device, "dtype": DTYPE}
@@ -62,7 +77,9 @@ def measure(call: LayerCall, mesh: DeviceMesh, rig: Rig) -> Row:
             entrants.append((overlap.variants, "sequence parallel", partial(_sequence_parallel, ours), True))
         if layer == "mlp":
             entrants.append((overlap.contenders, "async-tp", partial(peers.async_tp, shape, ours), True))
-    absent = {}
+    absent = {PEER: peer} if isinstance(peer, str) else {}
+    if isinstance(peer, Link):
+        overlap.add_variant(PEER, peer)
     for field, name, build, sliced in entrants:
         entry = _entered(overlap, name, build, sliced)
         if isinstance(entry, str):
@@ -76,13 +93,17 @@ def run(out: Path, rehearsal: bool, mesh: DeviceMesh) -> tuple[Path, dict[str, A
     rig = Rig(torch.empty(0, device=mesh.device_type).device, rehearsal)
     document = results.new(f"{mesh.size()} x {rig.name}", results.PIPELINE, rehearsal)
     path = out / results.file_name(document)
-    for call in rig.sizes.layer_calls():
-        row = {"suite": "overlap", "case": call.name, "tokens": call.tokens}
-        document["rows"].append(row | measure(call, mesh, rig))
+    peer = over_peer(mesh)
+    cases = [("overlap", c.name, c.tokens, partial(measure, c, mesh, rig, peer)) for c in rig.sizes.layer_calls()]
+    if isinstance(peer, Link):
+        for tokens in all_reduce.token_counts(peer, rig):
+            cases.append(("all-reduce", all_reduce.name(rig), tokens, partial(all_reduce.measure, tokens, peer, rig)))
+    for suite, name, tokens, measured in cases:
+        document["rows"].append({"suite": suite, "case": name, "tokens": tokens} | measured())
         gc.collect()  # the case's closures hold its tensors in cycles
         if mesh.get_local_rank() == 0:
             results.save(path, document)
-            print(f"measured {call.name} at {call.tokens} tokens", file=sys.stderr)
+            print(f"measured {name} at {tokens} tokens", file=sys.stderr)
     return path, document
 
 
@@ -97,7 +118,9 @@ def main() -> None:
     rehearsal = arguments.rehearse or not torch.cuda.is_available() or ranks.shares_gpus(count)
     if finished := ranks.run(partial(run, arguments.out, rehearsal), count):
         path, document = finished
-        print(f"Measured on {document['device']}\n\n{summary.table('overlap', document['rows'])}\n\nSaved in {path}")
+        rows = document["rows"]
+        tables = [f"{suite}\n{summary.table(suite, rows)}" for suite in dict.fromkeys(row["suite"] for row in rows)]
+        print(f"Measured on {document['device']}", *tables, f"Saved in {path}", sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from bench.shapes import LayerCall
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import Link, SilentLink
 
-PLAIN = "cublas+link"
+PLAIN, PEER = "cublas+link", "peer memory"
 
 
 class Overlap:
@@ -92,6 +92,8 @@ class Overlap:
             "hidden_share": round(1 - (times["ours"] - times["compute"]) / times["link"], 3),
             "variants_us": {name: times[name] for name in self.variants},
         }
+        if PEER in times:
+            row["peer_speedup"] = round(min(row["peers_us"].values()) / times[PEER], 3)
         forward = next(choice for choice in trace.schedules if choice.layer == self.call.layer)
         row |= {"chunks": forward.sizes, "schedule": forward.reason, "schedules": list(map(str, trace.schedules))}
         if self.x.is_cuda:

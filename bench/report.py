@@ -6,11 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bench import host_time, layer_traffic, plots, results, summary
 from bench.results import Row
-from bench.shapes import FULL
+from bench.shapes import FULL, HEADLINE
+from tp_triton.models.sizes import Sizes
 from tp_triton.schedule import chunks as schedule
-from tp_triton.schedule import cost, profiles
+from tp_triton.schedule import cost, profiles, transports
+from tp_triton.tuning import estimates
+from tp_triton.tuning.shard import Shard
 
 _FOLDERS = {
     "machine-code": "compiler",
@@ -21,10 +26,12 @@ _FOLDERS = {
 _TITLES = {
     "overlap-emulated": "overlap, with an emulated link",
     "overlap": "overlap, on real ranks",
+    "all-reduce": "one all-reduce over peer memory, on real ranks",
     "model-emulated": "a model, with an emulated link",
     "model": "a model, on real ranks",
 }
 _MODELLED_TOKENS = (128, 512, 1024, 2048, 4096, 8192, 16384)
+_PEER_TARGETS = {512: 1.2, 2048: 1.3, 8192: 1.35}  # by tokens, for the whole layer
 _SHOWN_CASES = ("gelu-", "gelu_tanh-", "gated-silu-")
 
 
@@ -95,6 +102,26 @@ def modelled(folder: Path, page: Path) -> Iterator[str]:
     yield summary.table("modelled", sorted(shown, key=lambda row: row["case"].lower()))
 
 
+def peer(folder: Path, page: Path) -> Iterator[str]:
+    nccl, (_, hidden, inner, ranks, activation, _, heads, _) = profiles.preset("nvlink", HEADLINE.ranks), HEADLINE
+    sizes = Sizes(hidden, inner, heads, heads, hidden // heads, 1, 0, activation, False, True, "layer")
+    shard, lines = Shard(sizes, ranks, torch.bfloat16), []
+    baselines = nccl, transports.on_newer_nccl(nccl)
+    ours = transports.in_use(nccl, "peer", transports.DEFAULT_MIB << 20, multicast=True)
+    for tokens, target in _PEER_TARGETS.items():
+        us = 1e3 * estimates.forward(shard, tokens, ours)["overlapped_ms"]
+        gains = [1e3 * estimates.forward(shard, tokens, profile)["serial_ms"] / us for profile in baselines]
+        lines.append(("layer", tokens, us, *gains, f"{target}x: {'met' if gains[0] >= target else 'missed'}"))
+        for layer in ("mlp", "block"):
+            plan = schedule.plan(work := HEADLINE.work(layer), tokens, None, ours)
+            us = cost.total_us(*estimates.as_run(work, plan, tokens, ours))
+            lines.append((layer, tokens, us, *(cost.total_us(work, (tokens,), p) / us for p in baselines), ""))
+    yield results.table(
+        ("part", "tokens", "by peer memory, µs", "over one chunk on NCCL", "on a newer NCCL", "target"),
+        ((*line[:2], f"{line[2]:.0f}", *(f"{gain:.2f}x" for gain in line[3:5]), line[5]) for line in sorted(lines)),
+    )
+
+
 def _host_table(suite: str, folder: Path) -> Iterator[str]:
     for document in _documents(folder / _FOLDERS["host-time"], results.MODULES):
         yield from (_origin("Measured on", document), host_time.tables(document["rows"])[suite])
@@ -102,6 +129,10 @@ def _host_table(suite: str, folder: Path) -> Iterator[str]:
 
 def launch(folder: Path, page: Path) -> Iterator[str]:
     return _host_table("launch-path", folder)
+
+
+def transfer(folder: Path, page: Path) -> Iterator[str]:
+    return _host_table("transfer-launch", folder)
 
 
 def search(folder: Path, page: Path) -> Iterator[str]:
@@ -138,7 +169,7 @@ def compiler(folder: Path, page: Path) -> Iterator[str]:
 
 def rewrite(folder: Path, page: Path) -> None:
     text = page.read_text("utf-8")
-    for section in (gpu, modelled, traffic, launch, search, host, compiler):
+    for section in (gpu, modelled, peer, traffic, launch, transfer, search, host, compiler):
         begin, end = (f"<!-- {edge} {section.__name__} -->" for edge in ("begin", "end"))
         if not (found := re.search(f"{begin}.*{end}", text, re.DOTALL)):
             raise SystemExit(f"{page} lacks the marks {begin} and {end}")

@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 # What each kind of figure depends on.
 KERNELS = ("kernels/*.py",)
-PIPELINE = (*KERNELS, *(f"tp_triton/{package}/*.py" for package in ("schedule", "comm", "compute", "ops")))
+PIPELINE = (*KERNELS, *(f"tp_triton/{package}/*.py" for package in ("schedule", "comm", "comm/peer", "compute", "ops")))
 MODULES = (*PIPELINE, "tp_triton/nn/*.py", "tp_triton/private.py", "tp_triton/sharding.py")
 MODELS = (*MODULES, "tp_triton/models/runtime/*.py")
 EVERYTHING = (*KERNELS, "tp_triton/**/*.py", "bench/*.py")

@@ -12,6 +12,21 @@ from tp_triton.kernels.offline import Launch
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?([A-Z][^;]*);")
 
+# The instructions that bear on the peer kernel's ordering, each as a letter.
+_LETTERS = {
+    "B": r"BAR\.SYNC",
+    "F": r"MEMBAR\.SC\.SYS",  # `fence.proxy.alias`
+    "R": r"MEMBAR\.ALL\.SYS",  # a release, with the exchange after it
+    "X": r"ATOMG\.E\.EXCH\.64\.STRONG\.SYS",
+    "A": r"ATOMG\.E\.ADD\.64\.STRONG\.SYS",
+    "I": r"CCTL\.IVALL",  # an acquire, with the poll before it
+    "m": r"LDGMC\.E\.(F32ADD\.B?F16x8|ADD\.F32x4)\.RN\.STRONG\.SYS",  # `multimem.ld_reduce`: 16 bytes, summed in fp32
+    "w": r"STG\.E\.128\.STRONG\.SYS",  # `multimem.st`
+    "v": r"(LDG|STG)\.E\.128 ",
+    "n": r"LDG|STG",  # narrower than 16 bytes
+}
+_PEER_REGISTERS = 64  # an SM has that many for each of a block's 1024 threads
+
 
 class Code(NamedTuple):
     registers: int
@@ -44,6 +59,22 @@ class Code(NamedTuple):
             "no TMA load": hopper and large_gemm and not opcodes["UTMALDG"],
             "TF32 that torch does not allow": not tf32 and any("TF32" in text for text in lines),
             "a minimum or maximum that drops NaN": any("FMNMX" in text and ".NAN" not in text for text in lines),
+        }
+        return [fault for fault, found in broken.items() if found]
+
+    def peer_faults(self, multicast: bool) -> list[str]:
+        """Of `kernels.exchange`: copy in, barrier, sum and spread, barrier, copy out."""
+        letters = "".join(
+            next((letter for letter, pattern in _LETTERS.items() if re.match(pattern, text)), "")
+            for text in self.instructions
+        )
+        barrier = "BFIRXAIB*FIB+" if multicast else "BRXAIB+"
+        broken = {
+            "fences out of order": not re.fullmatch(f"[vn]+{barrier}[vnmw]+{barrier}[vnB]+", letters),
+            "no multimem": multicast and not {"m", "w"} <= set(letters),
+            # Only each barrier's count and the report of a failure are not whole vectors.
+            "accesses under 16 bytes": letters.count("n") > 3,
+            "too many registers": self.registers > _PEER_REGISTERS,
         }
         return [fault for fault, found in broken.items() if found]
 

@@ -13,7 +13,7 @@ import tp_triton as tp
 from bench import layers, model_row
 from bench.link import EmulatedLink, imaginary_mesh, nvlink_profile
 from bench.overlap_row import PLAIN as PLAIN_PEER
-from bench.overlap_row import Overlap
+from bench.overlap_row import PEER, Overlap
 from bench.race import DTYPE, Contender, Rig, WrongResult, check, timings
 from bench.results import Row
 from bench.shapes import LayerCall, Shape, Sizes
@@ -21,7 +21,7 @@ from tp_triton.compute.matmul import PLAIN
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.launch import describe, launch_gemm
 from tp_triton.kernels.tilings import defaults
-from tp_triton.schedule import tables
+from tp_triton.schedule import tables, transports
 
 _UNCAPPED = {"NCCL's defaults": False, "NCCL's ring": True}  # whether all-reduces go round a ring too
 
@@ -122,6 +122,7 @@ def emulated_overlap(call: LayerCall, mesh: Any, rig: Rig) -> Overlap:
     overlap = Overlap(call, ours, link, rig)
     for name, ring in _UNCAPPED.items():
         overlap.add_variant(name, link.uncapped(ring))
+    overlap.add_variant(PEER, link.over_peer(rig.device, 2**20 if rig.rehearsal else transports.settings()[1]))
     return overlap
 
 
@@ -133,9 +134,10 @@ def overlap_emulated(call: LayerCall, rig: Rig) -> Iterator[Row]:
         for name, key in zip(_UNCAPPED, ("default_nccl_speedup", "ring_speedup")):
             row[key] = round(row["peers_us"][PLAIN_PEER] / row["variants_us"][name], 3)
         yield row
-        in_graph = rig.time(overlap.contenders | {"serial": overlap.serial, "link": overlap.link_alone}, graph=True)
-        link_us, serial_us = in_graph.pop("link"), in_graph.pop("serial")
-        yield row | {"in_graph": timings(in_graph) | {"serial_us": serial_us, "link_us": link_us}}
+        others = {"serial_us": overlap.serial, "link_us": overlap.link_alone, "peer_us": overlap.variants[PEER]}
+        in_graph = rig.time(overlap.contenders | others, graph=True)
+        link_us, apart = in_graph["link_us"], {name: in_graph.pop(name) for name in others}
+        yield row | {"in_graph": timings(in_graph) | apart}
         if not rig.rehearsal and abs(link_us - curve_us) > 0.05 * curve_us + 10 * len(overlap.messages):
             raise WrongResult(f"the emulated link took {link_us} us, where the curve says {curve_us:.0f}")
 

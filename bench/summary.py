@@ -91,6 +91,7 @@ _EXTRAS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("overlap_gain", "from overlap", "{:.2f}x".format),
     ("default_nccl_speedup", "at NCCL's defaults", "{:.2f}x".format),
     ("ring_speedup", "on a ring", "{:.2f}x".format),
+    ("peer_speedup", "by peer memory", "{:.2f}x".format),
     ("in_graph", "in a graph", lambda timed: f"{speedup(timed):.2f}x"),
     ("tflops", "TFLOP/s", "{:.0f}".format),
     ("bandwidth_share", "of memory bandwidth", "{:.0%}".format),

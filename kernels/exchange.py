@@ -37,7 +37,7 @@ def _words(address: tl.tensor, vectors: tl.tensor) -> Any:
 @triton.jit
 def _widen(words: tl.tensor, DTYPE: tl.constexpr) -> Any:
     """The low halves and the high halves in fp32; or in fp32 the words themselves, twice."""
-    if DTYPE == tl.float32:
+    if tl.float32 == DTYPE:
         low, high = words.to(tl.float32, bitcast=True), words.to(tl.float32, bitcast=True)
     else:
         low = words.to(tl.int16).to(DTYPE, bitcast=True).to(tl.float32)
@@ -47,7 +47,7 @@ def _widen(words: tl.tensor, DTYPE: tl.constexpr) -> Any:
 
 @triton.jit
 def _narrow(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> Any:
-    if DTYPE == tl.float32:
+    if tl.float32 == DTYPE:
         words = low.to(tl.int32, bitcast=True)
     else:
         words = low.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)

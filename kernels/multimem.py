@@ -21,7 +21,7 @@ _STORE = tl.constexpr(
 @triton.jit
 def load_sum(addresses: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> Any:
     """`[vectors, 4]` words: the ranks' values at `addresses`, added in fp32 and rounded once."""
-    ASM: tl.constexpr = _SUM_BF16 if DTYPE == tl.bfloat16 else _SUM_FP16 if DTYPE == tl.float16 else _SUM_FP32
+    ASM: tl.constexpr = _SUM_BF16 if tl.bfloat16 == DTYPE else _SUM_FP16 if tl.float16 == DTYPE else _SUM_FP32
     a, b, c, d = tl.inline_asm_elementwise(
         ASM, "=r,=r,=r,=r,l,r", [addresses, mask.to(tl.int32)], (tl.int32, tl.int32, tl.int32, tl.int32), False, 1
     )

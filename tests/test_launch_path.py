@@ -94,3 +94,21 @@ def test_the_benchmark_times_both_layers_beside_the_yardstick(on_stub):
         ("block", 7, "eager"),
     ]
     assert "at most 16" in launch_path.table(rows)
+
+
+def peer_launches():
+    stub_driver.install()
+    link, out = launch_path.peer_link(), torch.empty(2, 8, 64, dtype=torch.bfloat16)
+    slot = link.slot(256, (8, 64), out.dtype, out.device)
+    with stub_driver.watching() as calls:
+        link.run_through("all_reduce", out[0], slot, slot)
+        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("not replayed")):
+            link.run_through("all_reduce", out[0], slot, slot)
+            link.run_through("all_reduce", out[1], slot, slot)
+    return calls, out[1].data_ptr()
+
+
+def test_a_transfer_over_peer_memory_is_launched_again_with_the_same_bytes(on_stub):
+    (first, again, elsewhere), address = on_stub(peer_launches)
+    assert first == again and first.name == "exchange" and first.config[:4] == (1, 1, 1, 1024)
+    assert elsewhere.parameters == [first.parameters[0], address.to_bytes(8, sys.byteorder), *first.parameters[2:]]

@@ -54,12 +54,40 @@ def test_sm90_kernels_pass_the_gates(tmp_path):
     assert by_tma >= {"gemm NT none+3 outputs", "gemm NN none+3 terms", "gemm NN none+2 terms"}
     others = {"finish", "norm", "norm_backward", "norm_sums", "dropout", "rotary", "loss_statistics", "loss_gradient"}
     assert others <= {row["kernel"] for row in rows}
+    assert ["LDGMC" in row["opcodes"] for row in rows if row["kernel"] == "exchange"] == [True] * 3 + [False] * 3
+
+
+def peer_kernel():
+    with compiling_for(CARDS["sm90"]) as launched:
+        launches.cases()["peer-multimem"]()
+    return sass.disassemble(launched[0])
+
+
+def test_each_gate_of_the_peer_kernel_can_fail(compiler):
+    code = compiler(peer_kernel)
+
+    def faults(old, new, nth=0):
+        place = [place for place, text in enumerate(code.instructions) if old in text][nth]
+        lines = [
+            text.replace(old, new) if at == place or nth == -1 else text for at, text in enumerate(code.instructions)
+        ]
+        return code._replace(instructions=lines).peer_faults(True)
+
+    assert code.peer_faults(True) == [] and code._replace(registers=65).peer_faults(True) == ["too many registers"]
+    for old, count in (("MEMBAR.SC.SYS", 4), ("MEMBAR.ALL.SYS", 2), ("CCTL.IVALL", 6), ("BAR.SYNC", 1)):
+        assert all(faults(old, "NOP", nth) == ["fences out of order"] for nth in range(count))
+    assert faults("EXCH.64.STRONG.SYS", "EXCH.64.STRONG.GPU") == ["fences out of order"]
+    assert faults("LDG.E.128", "LDG.E.64") == ["accesses under 16 bytes"]
+    assert "no multimem" in faults("F32ADD", "ADD", -1)
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm100", "sm120"])
 def test_other_cards_take_their_first_configuration_and_pass_their_gates(compiler, arch):
     gated = "gated-silu-training" if arch in ("sm80", "sm89") else "gated-silu-inference"
-    rows = compiler(rows_for, CARDS[arch], ["gelu-training", gated, *["gated-silu-64-tokens"] * (arch != "sm89")])
+    peer = ["peer-multimem", "peer-loads-and-stores"] * (arch in ("sm80", "sm100"))
+    rows = compiler(
+        rows_for, CARDS[arch], ["gelu-training", gated, *["gated-silu-64-tokens"] * (arch != "sm89"), *peer]
+    )
     assert len(rows) >= 8
     assert [row for row in rows if row["faults"] or row["shared_bytes"] > CARDS[arch].shared_memory] == []
 

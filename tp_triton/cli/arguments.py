@@ -9,6 +9,7 @@ import torch
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.models.options import Options
 from tp_triton.models.sizes import Sizes, check_options, model_sizes
+from tp_triton.schedule.transports import TRANSPORTS
 from tp_triton.tuning.shard import Shard
 
 MAX_RANKS, MAX_WIDTH, MAX_TOKENS = 1024, 2**20, 2**24
@@ -40,6 +41,10 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--sequence-parallel", action="store_true", help="a rank holds a slice of the tokens")
     add_dtype(parser, None, "of the sums between ranks (default: --dtype)", "--reduce-dtype")
     parser.add_argument("--fused-loss", action="store_true", help="with --model: the head and the loss are one op")
+
+
+def add_transport(parser: ArgumentParser, about: str, default: str | None = None) -> None:
+    parser.add_argument("--transport", choices=TRANSPORTS, default=default, help=about)
 
 
 def options_of(arguments: Namespace) -> Options:

@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import tp_triton as tp
 from tp_triton.cli import outcome, ranks, text
-from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, add_options, count, options_of
+from tp_triton.cli.arguments import DTYPES, MAX_RANKS, add_dtype, add_options, add_transport, count, options_of
 from tp_triton.comm.groups import link_named, locate
+from tp_triton.comm.peer.memory import SHARED_GPU
 from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.config import cdiv
 from tp_triton.models.io.config import on_meta, read_config
@@ -22,7 +23,8 @@ from tp_triton.models.options import DEFAULTS, Options
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn import reference
 from tp_triton.schedule import chunks as schedule
-from tp_triton.tuning import link
+from tp_triton.schedule import transports
+from tp_triton.tuning import link, processes
 from tp_triton.tuning.shard import Shard
 from tp_triton.tuning.timer import time_us
 
@@ -37,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME", help="a Hugging Face name or folder, in place of the seeded layers")
     add_dtype(parser, None, "default: bfloat16, or float32 for a model")
     add_options(parser)
+    add_transport(parser, f"what carries the messages (default: ${transports.TRANSPORT}, or auto)")
 
 
 def run(arguments: Namespace) -> dict[str, Any] | None:
@@ -50,7 +53,10 @@ def run(arguments: Namespace) -> dict[str, Any] | None:
     elif given := [f"--{name.replace('_', '-')}" for name, value in options._asdict().items() if value]:
         raise ValueError(f"{given[0]} needs --model: the seeded layers have their own settings")
     dtype = arguments.dtype or ("bfloat16" if arguments.model is None else "float32")
-    return ranks.run(partial(on_ranks, arguments.model, dtype, options=options), count)
+    settings = {transports.TRANSPORT: arguments.transport} if arguments.transport else {}
+    with processes.environment(settings | ({SHARED_GPU: "1"} if ranks.shares_gpus(count) else {})):
+        transports.settings()  # a bad variable is refused before any rank starts
+        return ranks.run(partial(on_ranks, arguments.model, dtype, options=options), count)
 
 
 def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh, options: Options = DEFAULTS) -> dict[str, Any]:
@@ -61,12 +67,16 @@ def on_ranks(model: str | None, dtype: str, mesh: DeviceMesh, options: Options =
         from tp_triton.cli.check_model import check_model  # it imports transformers, which is optional
 
         checks = {model: check_model(model, mesh, DTYPES[dtype], options)}
+    own, transport = link_named(locate(mesh)[0]), transports.settings()[0]
     report = {
-        "passed": all(check["passed"] for check in checks.values()),
+        "passed": all(check["passed"] for check in checks.values()) and not (transport == "peer" and own.peer_fault),
         "backend": backend_for(torch.empty(0, device=device)).name,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         "tp": count,
         "link": "nccl" if "nccl" in dist.get_backend(mesh.get_group()) else "gloo",
+        "transport": transport,
+        "peer": own.buffer and {"multicast": own.buffer.peers.multicast is not None, "bytes": own.buffer.nbytes},
+        "peer_fault": own.peer_fault,
         "shared_gpus": ranks.shares_gpus(count),
         "dtype": dtype,
         "checks": checks,
@@ -81,10 +91,10 @@ def overlap_gain(mesh: DeviceMesh, shard: Shard, tokens: int) -> list[dict[str, 
     profile = link_named(locate(mesh)[0]).profile
     timer, rows = partial(time_us, device=mesh.device_type, graph=False), []
     for layer in ("mlp", "block"):
-        chosen = schedule.plan(shard.work(layer), tokens, None, profile).sizes
-        row = link.race(mesh, shard, layer, tokens, [chosen], profile, timer)
-        if (us := row["times_us"].get(str(list(chosen)))) is not None:  # a loss is reported too
-            row |= {"chunks": list(chosen), "us": us}
+        chosen = schedule.plan(shard.work(layer), tokens, None, profile)
+        row = link.race(mesh, shard, layer, tokens, [chosen.sizes], profile, timer, chosen.way)
+        if (us := row["times_us"].get(str(list(chosen.sizes)))) is not None:  # a loss is reported too
+            row |= {"chunks": list(chosen.sizes), "us": us}
         rows.append(row)
     return rows
 
@@ -140,6 +150,11 @@ def _compare(ours: Any, dense: nn.Module, x: Tensor, dy: Tensor, mesh: DeviceMes
 def render(report: dict[str, Any]) -> str:
     where = f"{report['tp']} rank(s) {'sharing' if report['shared_gpus'] else 'on'} {report['device']}"
     parts = [f"{where}, over {report['link']}; {report['backend']}, {report['dtype']}"]
+    if peer := report["peer"]:
+        form = "multimem" if peer["multicast"] else "loads and stores"
+        parts[0] += f"\nPeer memory passed its self-test: {form}, in a buffer of {text.size(peer['bytes'])}"
+    if report["peer_fault"]:
+        parts[0] += f"\nPeer memory cannot be used: {report['peer_fault']}"
     parts += [outcome.render(name, check) for name, check in report["checks"].items()]
     if "overlap" in report:
         parts.append(

@@ -2,12 +2,14 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tp_triton.cli import text
-from tp_triton.cli.arguments import MAX_RANKS, MAX_TOKENS, add_sizes, count, shard_of
+from tp_triton.cli.arguments import MAX_RANKS, MAX_TOKENS, add_sizes, add_transport, count, shard_of
+from tp_triton.kernels.barrier import MAX_RANKS as MAX_PEERS
 from tp_triton.kernels.config import cdiv
-from tp_triton.schedule import profiles
+from tp_triton.schedule import profiles, transports
 from tp_triton.schedule.profiles import LINKS, Profile
 from tp_triton.tuning.estimates import backward, bytes_per_layer, forward, logits_bytes, memory
 
@@ -33,6 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     link.add_argument(
         "--link-gbps", type=_rate, metavar="G", help="the link's rate in gigaBYTES a second, not gigabits"
     )
+    add_transport(parser, "peer is our own all-reduce, and auto the faster for each message (default: nccl)", "nccl")
 
 
 def run(arguments: Namespace) -> dict[str, Any]:
@@ -40,10 +43,19 @@ def run(arguments: Namespace) -> dict[str, Any]:
     preset = arguments.link or "nvlink"
     gbps = arguments.link_gbps or LINKS[preset][0]
 
+    transport, switched = arguments.transport, preset == "nvlink" and arguments.link_gbps is None
+    if transport != "nccl" and (preset == "infiniband" or shard.ranks > MAX_PEERS):
+        raise ValueError(f"peer memory joins up to {MAX_PEERS} ranks on one host: use --transport nccl")
+
     def profile(ranks: int) -> Profile:
         if arguments.link_gbps is None:
-            return profiles.preset(preset, ranks)
-        return profiles.flat_link(gbps, LINKS[preset][1], ranks, f"a ring at {gbps:g} GB/s")
+            plain = profiles.preset(preset, ranks)
+        else:
+            plain = profiles.flat_link(gbps, LINKS[preset][1], ranks, f"a ring at {gbps:g} GB/s")
+        if transport == "nccl":
+            return plain
+        both = replace(plain, peer=transports.assumed_peer(plain, switched))
+        return transports.in_use(both, transport, transports.settings()[1])
 
     scaling = []
     for ranks in sorted({shard.ranks, *(2**power for power in range(max(8, shard.ranks).bit_length()))}):
@@ -61,13 +73,20 @@ def run(arguments: Namespace) -> dict[str, Any]:
         warnings.append(f"{shard.sizes.heads} heads leave {idle} of the {shard.ranks} ranks idle in attention.")
     if shard.sizes.dropout and "block" in shard.layers():
         warnings.append("in training mode, dropout makes o_proj and the MLP two pipelines, which hide less than shown.")
+    peer = profile(shard.ranks).peer
+    if transport == "peer" and shard.ranks > 1 and modelled["transports"][-1] != "peer":
+        warnings.append(f"the messages do not fit the peer buffer, so they go by NCCL: raise {transports.BUFFER}.")
+    if peer and switched and shard.ranks == 8:
+        newer = forward(shard, tokens, transports.on_newer_nccl(profile(8)))
+        modelled["newer_nccl"] = {name: newer[name] for name in ("serial_ms", "overlapped_ms")}
     logits = {"logits": logits_bytes(shard, tokens, arguments.fused_loss)} if shard.sizes.vocab else {}
     return {
         "sizes": shard.sizes._asdict(),
         "tokens": tokens,
         "tp": shard.ranks,
         "dtype": arguments.dtype,
-        "link": profile(shard.ranks).source,
+        "link": profile(shard.ranks).source + (f"; {peer.source}" if peer else ""),
+        "transport": transport,
         "link_gbps": gbps,
         "bytes_per_layer": sent,
         "wire_ms": sent / gbps / 1e6,
@@ -80,12 +99,12 @@ def run(arguments: Namespace) -> dict[str, Any]:
 
 
 def _timeline(spans: list[dict[str, Any]]) -> str:
-    """Each column shows the number of the chunk that holds the lane."""
+    """Each column shows the number of the chunk that holds the stream, or `#` for work on all the tokens."""
     end, lanes = max(span["end_us"] for span in spans), {lane: ["."] * _COLUMNS for lane in ("compute", "link")}
     for span in spans:
         start = min(round(span["start_us"] / end * _COLUMNS), _COLUMNS - 1)
         stop = max(round(span["end_us"] / end * _COLUMNS), start + 1)
-        lanes[span["lane"]][start:stop] = str(span["chunk"]) * (stop - start)
+        lanes[span["lane"]][start:stop] = ("#" if span["chunk"] < 0 else str(span["chunk"])) * (stop - start)
     rows = [(lane, "".join(cells)) for lane, cells in lanes.items()]
     return text.table([*rows, ("", "0" + f"{end / 1e3:.3g} ms".rjust(_COLUMNS - 1))], "<<")
 
@@ -103,14 +122,24 @@ def render(report: dict[str, Any]) -> str:
     if "logits" in held:
         facts.insert(-2, ("logits in training", f"{text.size(held['logits'])} at a time on a rank"))
     back = report["modelled_backward"]
+
+    def gain(ms: float, over_ms: float) -> str:
+        return f"{ms:.3g} ms ({over_ms / ms:.2f}x)"
+
+    plain, ours = ("without overlap", "with overlap")
+    if report["transport"] != "nccl":
+        plain, ours = "one chunk on NCCL", "with peer memory"
     times = [
         ("compute alone", f"{time['compute_ms']:.3g} ms"),
         ("link alone", f"{time['link_ms']:.3g} ms"),
-        ("without overlap", f"{time['serial_ms']:.3g} ms"),
-        ("with overlap", f"{time['overlapped_ms']:.3g} ms ({time['serial_ms'] / time['overlapped_ms']:.2f}x)"),
+        (plain, f"{time['serial_ms']:.3g} ms"),
+        (ours, gain(time["overlapped_ms"], time["serial_ms"])),
         ("backward, without", f"{back['serial_ms']:.3g} ms"),
-        ("backward, with", f"{back['overlapped_ms']:.3g} ms ({back['serial_ms'] / back['overlapped_ms']:.2f}x)"),
+        ("backward, with", gain(back["overlapped_ms"], back["serial_ms"])),
     ]
+    if newer := time.get("newer_nccl"):
+        lead = f"{newer['serial_ms'] / time['overlapped_ms']:.2f}x"
+        times.insert(4, ("one chunk on a newer NCCL", f"{newer['serial_ms']:.3g} ms, over which that is {lead}"))
     scaling: list[Any] = [("ranks", "weights a layer", "saved a layer", "forward, ms", "over one GPU")]
     for row in report["scaling"]:
         nbytes = [text.size(row["memory_bytes"][name]) for name in ("layer_weights", "layer_saved")]

@@ -1,6 +1,6 @@
 """The outcome of one check, over all ranks: as data, and as text."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from torch import nn
@@ -29,7 +29,10 @@ def gather(
         "passed": all(error["passed"] for error in errors.values()),
         "errors": errors,
         "weights": {"dense": sum(p.numel() for p in dense.parameters()), "ranks": [held for _, held in everyone]},
-        "collectives": {phase: [event._asdict() for event in events] for phase, events in phases.items()},
+        "collectives": {
+            phase: [event._asdict() | {"transport": event.transport} for event in events]
+            for phase, events in phases.items()
+        },
     }
 
 
@@ -55,9 +58,10 @@ def render(name: str, check: dict[str, Any]) -> str:
     dense, held = check["weights"]["dense"], check["weights"]["ranks"]
     facts = [("weights", ", ".join(f"{count:,} ({count / dense:.0%})" for count in held) + f" of {dense:,}")]
     for phase, events in check["collectives"].items():
-        kinds = Counter(event["kind"] for event in events)
-        totals = {kind: sum(event["nbytes"] for event in events if event["kind"] == kind) for kind in kinds}
-        issued = [f"{calls} {kind} ({text.size(totals[kind])} in all)" for kind, calls in kinds.items()]
+        sizes = defaultdict[str, list[int]](list)
+        for event in events:
+            sizes[event["kind"] + " by peer memory" * (event["transport"] == "peer")].append(event["nbytes"])
+        issued = [f"{len(each)} {kind} ({text.size(sum(each))} in all)" for kind, each in sizes.items()]
         facts.append((phase, ", ".join(issued) or "no collectives"))
     facts += [(key.replace("_", " "), repr(check[key])) for key in ("text", "dense_text") if key in check]
     header = ("error against float64", "ours", "PyTorch", "limit", "")

@@ -183,8 +183,6 @@ def _collect(workers: dict[Any, Any], timeout: float | None) -> Any:
             for rank, worker in enumerate(workers.values()):
                 if worker.sentinel in ended:
                     worker.join()
-                    code = worker.exitcode
-                    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                    raise RankError(f"rank {rank} {how}")
+                    raise RankError(f"rank {rank} {processes.how_it_ended(worker.exitcode)}")
             raise RankError(*failure)
     return results[pipes[0]]

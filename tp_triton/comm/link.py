@@ -124,7 +124,7 @@ class Link:
         """On CUDA, queues the collective on the current stream. On the CPU, starts it and returns what to wait for.
 
         Gathering and scattering are along dim 0. With a `slot` it goes through peer memory. Without, an all-reduce's or
-        a broadcast's `out` is `source`, and a `capped` transfer keeps to the `profile.link_sms` SMs that GEMMs leave it.
+        a broadcast's `out` is `source`, and a `capped` transfer takes only `profile.link_sms` SMs.
         """
         if not (out.is_contiguous() and source.is_contiguous()):  # gloo would send the wrong memory, in silence
             raise ValueError(f"{kind} needs contiguous tensors, not strides {out.stride()} and {source.stride()}")

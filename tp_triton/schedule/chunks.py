@@ -10,7 +10,7 @@ from tp_triton.schedule import cost
 from tp_triton.schedule.cost import best_backward, total_us
 from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.search import TILE_ROWS, search_for
-from tp_triton.schedule.ways import Way, buffer_bytes, peer_wins, ways
+from tp_triton.schedule.ways import PLAIN, Way, buffer_bytes, peer_wins, ways
 from tp_triton.schedule.work import Work
 
 _LEAST_GAIN = 1.05  # the model is rough, and one chunk cannot lose
@@ -22,7 +22,7 @@ class Schedule(NamedTuple):
     reason: str
     measured: bool = False
     beside: int = 0  # backward: how many of the weights' gradients run beside the input's reduction
-    way: Way = Way()
+    way: Way = PLAIN
 
 
 def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training: bool = False) -> Schedule:

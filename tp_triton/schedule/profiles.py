@@ -30,6 +30,9 @@ _CARD_RATES = {80: (2.4, 1700.0), 90: (5.3, 3000.0), 100: (9.5, 7000.0)}
 _OTHER_CARD_RATES = (1.3, 800.0)
 
 _PEER_LEAD = 1.05  # a smaller one is within a timing's spread
+# Of the host's time for a GEMM's launch. `bench.launch_path` measured 10 us against a GEMM's 28, up to the driver.
+# The 17 us that `launch_us` assumes on top of that are added to both.
+_PEER_LAUNCH = 0.6
 
 
 @dataclass(frozen=True)
@@ -83,11 +86,11 @@ class Profile:
 
     @cached_property
     def over_peer(self) -> "Profile":
-        """The same machine with peer memory as its only link. A transfer is then launched as any kernel is."""
+        """The same machine with peer memory as its only link."""
         peer = self.peer
         assert peer is not None
         link: dict[str, Any] = dict(all_reduce=peer.all_reduce, scatter=peer.scatter, link_sms=peer.sms)
-        return replace(self, source=peer.source, collective_launch_us=self.launch_us, peer=None, **link)
+        return replace(self, source=peer.source, collective_launch_us=_PEER_LAUNCH * self.launch_us, peer=None, **link)
 
     def by_peer(self, kind: str, nbytes: int, copies: int = 0) -> bool:
         """Whether peer memory should carry a message that is also copied into or out of the buffer `copies` times."""

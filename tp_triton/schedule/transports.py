@@ -13,7 +13,10 @@ IN_KERNEL_BYTES = 2**18
 
 # An all-reduce on 4 blocks of 8 H100s in bf16, in microseconds. From 1 to 256 MiB, it was measured by the authors of
 # TokenWeave (microsoft/tokenweave, figure 10), and up to 256 KiB by those of yifuwang/symm-mem-recipes (issue 3).
-_MULTIMEM: Curve = ((2**18, 12), *((2 ** (20 + i), us) for i, us in enumerate((17, 20, 28, 45, 76, 138, 262, 509, 1002))))
+_MULTIMEM: Curve = (
+    (2**18, 12),
+    *((2 ** (20 + i), us) for i, us in enumerate((17, 20, 28, 45, 76, 138, 262, 509, 1002))),
+)
 _MULTIMEM_SMS, _PLAIN_SMS = 4, 24
 # NCCL from 1 to 128 MiB, as reported in vllm-project/vllm issue 42324, whose hardware we could not confirm.
 _NEWER_NCCL = (25, 37, 50, 76, 121, 195, 316, 561)

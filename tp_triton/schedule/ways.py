@@ -1,4 +1,4 @@
-"""The ways to run a layer's call, each of which has its own best chunks: by which transport, and cutting which GEMMs."""
+"""The ways to run a layer's call, each with its own best chunks: by which transport, and cutting which GEMMs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +17,9 @@ class Way(NamedTuple):
         copies = self.peer and work.message_bytes("all_reduce", tokens) > IN_KERNEL_BYTES
         changed = work._replace(peer=self.peer, copies=copies, last_only=self.last_only)
         return changed, profile.over_peer if self.peer else profile
+
+
+PLAIN = Way()
 
 
 def _sends(work: Work, backward: bool) -> list[list[Kind]]:

@@ -8,7 +8,7 @@ from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import cost, profiles
 from tp_triton.schedule.loss import plan_loss
 from tp_triton.schedule.profiles import Profile
-from tp_triton.schedule.work import Send
+from tp_triton.schedule.work import Send, Work
 from tp_triton.tuning.shard import Shard
 
 # The kernels outside the ops' pipelines, forward and backward, each as the full-width tensors that it reads and writes.
@@ -63,26 +63,36 @@ def _elementwise_us(shard: Shard, tokens: int, profile: Profile, backward: bool)
     return sum(cost.elementwise_us(work.norm(tensors), tokens, profile) for tensors in kernels)
 
 
+def as_run(work: Work, plan: schedule.Schedule, tokens: int, profile: Profile) -> tuple[Work, list[int], Profile]:
+    """The arguments of the cost model for that schedule."""
+    own, machine = plan.way.of(work, tokens, profile)
+    return own, [size * work.slices for size in plan.sizes], machine
+
+
 def forward(shard: Shard, tokens: int, profile: Profile) -> dict[str, Any]:
-    """All but the attention core, whose time depends on the sequence's length. The timeline starts after it."""
+    """All but the attention core, whose time depends on the sequence's length. The timeline starts after it.
+
+    `serial_ms` is for one chunk on the process group, whichever transport the schedule takes.
+    """
     tokens, works = shard.padded(tokens), [shard.work(layer) for layer in shard.layers()]
     outside_us = _elementwise_us(shard, tokens, profile, backward=False)
     plans = [schedule.plan(work, tokens // work.slices, shard.chunks, profile) for work in works]
-    cuts = [tuple(size * work.slices for size in plan.sizes) for work, plan in zip(works, plans)]
-    serial = [span for work in works for span in cost.timeline(work, (tokens,), profile)]
+    runs = [as_run(work, plan, tokens, profile) for work, plan in zip(works, plans)]
+    serial = [span for own, _, machine in runs for span in cost.timeline(own, (tokens,), machine)]
     busy = {lane: sum(s.end_us - s.start_us for s in serial if s.lane == lane) for lane in ("compute", "link")}
     spans: list[cost.Span] = []
-    for work, sizes in zip(works[1:], cuts[1:]):
+    for run in runs[1:]:
         start = max((span.end_us for span in spans), default=0.0)
-        timeline = cost.timeline(work, sizes, profile)
+        timeline = cost.timeline(*run)
         spans += [span._replace(start_us=start + span.start_us, end_us=start + span.end_us) for span in timeline]
     return {
         "compute_ms": (outside_us + busy["compute"]) / 1e3,
         "link_ms": busy["link"] / 1e3,
         "serial_ms": (outside_us + sum(cost.total_us(work, (tokens,), profile) for work in works)) / 1e3,
-        "overlapped_ms": (outside_us + sum(cost.total_us(*pair, profile) for pair in zip(works, cuts))) / 1e3,
+        "overlapped_ms": (outside_us + sum(cost.total_us(*run) for run in runs)) / 1e3,
         "ops": list(shard.layers()),
-        "chunks": list(cuts[-1]),
+        "chunks": runs[-1][1],
+        "transports": ["peer" if plan.way.peer else "nccl" for plan in plans],
         "reason": plans[-1].reason,
         "timeline": [span._asdict() for span in spans],
     }
@@ -94,8 +104,7 @@ def backward(shard: Shard, tokens: int, profile: Profile) -> dict[str, float]:
     outside_us, overlapped_us = _elementwise_us(shard, tokens, profile, backward=True), 0.0
     for work in works:
         plan = schedule.plan_backward(work, tokens // work.slices, shard.chunks, profile)
-        sizes = tuple(size * work.slices for size in plan.sizes)
-        overlapped_us += cost.total_us(work, sizes, profile, beside=plan.beside)
+        overlapped_us += cost.total_us(*as_run(work, plan, tokens, profile), beside=plan.beside)
     return {
         "serial_ms": (outside_us + sum(cost.total_us(work, (tokens,), profile, beside=0) for work in works)) / 1e3,
         "overlapped_ms": (outside_us + overlapped_us) / 1e3,

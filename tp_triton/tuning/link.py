@@ -15,6 +15,7 @@ from tp_triton.comm.agreement import exchange
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule.profiles import Curve, Profile
+from tp_triton.schedule.ways import PLAIN, Way, ways
 from tp_triton.schedule.work import Kind
 from tp_triton.tuning.shard import Shard, unplugged
 from tp_triton.tuning.timer import Timer
@@ -25,7 +26,7 @@ _LINK_SMS = (4, 8, 16, 24, 32)
 _LEAST_TOKENS = 2048  # fewer are bound by launches, and do not show what the link takes from a GEMM
 
 
-def _slowest(mesh: DeviceMesh, us: float) -> float:
+def slowest(mesh: DeviceMesh, us: float) -> float:
     return max(exchange(mesh.get_group(), us, "a timing"))
 
 
@@ -38,7 +39,7 @@ def measure_link(mesh: DeviceMesh, base: Profile, timer: Timer, sizes: Sequence[
         for nbytes in sizes:
             whole = torch.randn(link.ranks, nbytes // 2 // link.ranks, dtype=torch.bfloat16, device=mesh.device_type)
             out = whole if kind == "all_reduce" else torch.empty_like(whole[:1])
-            points.append((whole.nbytes, _slowest(mesh, timer(partial(link.run, kind, out, whole)))))
+            points.append((whole.nbytes, slowest(mesh, timer(partial(link.run_through, kind, out, whole, None)))))
         return tuple(points)
 
     source = "link measured by tp-triton tune"
@@ -53,9 +54,11 @@ def _time_schedules(
     options: Sequence[tuple[int, ...]],
     base: Profile,
     timer: Timer,
+    way: Way = PLAIN,
 ) -> tuple[dict[tuple[int, ...], float], dict[str, str]]:
     """The slowest rank's time for the forward pass under each of `options` that runs, and why the others do not."""
-    key, (group, ranks, rank) = schedule.key(shard.work(layer), tokens), locate(mesh)
+    key, (group, ranks, rank) = schedule.key(way.of(shard.work(layer), tokens, base)[0], tokens), locate(mesh)
+    base = replace(base, peer=replace(base.peer, always=True) if way.peer and base.peer else None)
     shard = shard._replace(chunks=None)  # or it would ignore the schedule
     inputs, times, failures = None, {}, {}
     for sizes in dict.fromkeys(options):
@@ -71,7 +74,7 @@ def _time_schedules(
             continue
         with link_named(group).under(profile):
             if link_named(group).profile is profile:
-                times[sizes] = _slowest(mesh, timer(shard.call(layer, inputs, group)))
+                times[sizes] = slowest(mesh, timer(shard.call(layer, inputs, group)))
             else:
                 failures[str(list(sizes))] = f"no communicator of {profile.link_sms} SMs could be made"
     return times, failures
@@ -85,18 +88,25 @@ def race(
     options: Sequence[tuple[int, ...]],
     base: Profile,
     timer: Timer,
+    way: Way = PLAIN,
 ) -> dict[str, Any]:
-    """The layer's forward pass in one chunk, and under each of `options`, by the slowest rank's time."""
-    key, whole = schedule.key(shard.work(layer), tokens), (schedule.bucket(tokens),)
-    times, failures = _time_schedules(mesh, shard, layer, tokens, [whole, *options], base, timer)
-    if whole not in times:
-        raise RuntimeError(f"the {layer} does not run at {tokens} tokens: {failures[str(list(whole))]}")
+    """The layer's forward pass in one chunk and under each of `options`, by the slowest rank's time.
+
+    They all run in that `way`. The baseline is always one chunk on the process group.
+    """
+    whole, timed = (schedule.bucket(tokens),), partial(_time_schedules, mesh, shard, layer, tokens)
+    times, failures = timed([whole, *options], base, timer, way)
+    baseline, refusals = (times, failures) if way == PLAIN else timed([whole], base, timer)
+    if whole not in baseline or whole not in times:
+        raise RuntimeError(f"the {layer} does not run at {tokens} tokens: {(failures | refusals)[str(list(whole))]}")
     best = min(times, key=times.__getitem__)
     return {
-        "key": key,
+        "key": schedule.key(way.of(shard.work(layer), tokens, base)[0], tokens),
         "layer": layer,
         "tokens": tokens,
-        "one_chunk_us": times[whole],
+        "transport": "peer" if way.peer else "nccl",
+        "last_gemm_only": way.last_only,
+        "one_chunk_us": baseline[whole],
         "chunks": list(best),
         "us": times[best],
         "times_us": {str(list(sizes)): us for sizes, us in times.items()},
@@ -122,11 +132,18 @@ def confirm_schedules(
     mesh: DeviceMesh, shard: Shard, tokens: Sequence[int], profile: Profile, timer: Timer
 ) -> tuple[Profile, list[dict[str, Any]]]:
     """Races the model's best schedules. Returns `profile` with the winners added, and a row for each race."""
-    rows = []
+    rows, confirmed = [], dict(profile.confirmed)
     with link_named(locate(mesh)[0]).under(profile):  # one communicator for all the races
         for count in tokens:
             for layer in dict.fromkeys(("row", "mlp", shard.layers()[-1])) if count > schedule.TILE_ROWS else ():
-                ranked = schedule.candidates(shard.work(layer), schedule.bucket(count), profile)[:_SCHEDULES]
-                rows.append(race(mesh, shard, layer, count, [sizes for _, sizes in ranked], profile, timer))
-    confirmed = dict(profile.confirmed) | {row["key"]: tuple(row["chunks"]) for row in rows}
+                raced = []
+                for way in ways(shard.work(layer), count, profile):
+                    work, machine = way.of(shard.work(layer), count, profile)
+                    ranked = schedule.candidates(work, schedule.bucket(count), machine)[:_SCHEDULES]
+                    raced.append(race(mesh, shard, layer, count, [sizes for _, sizes in ranked], profile, timer, way))
+                    confirmed.pop(raced[-1]["key"], None)
+                # A layer takes peer memory's measured schedule if there is one, so that is kept only where it won.
+                for row in (raced[0], min(raced, key=lambda row: row["us"])):
+                    confirmed[row["key"]] = tuple(row["chunks"])
+                rows += raced
     return replace(profile, confirmed=tuple(confirmed.items())), rows

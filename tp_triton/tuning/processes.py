@@ -66,5 +66,9 @@ def environment(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+def how_it_ended(exit_code: int) -> str:
+    return f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with status {exit_code}"
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0))

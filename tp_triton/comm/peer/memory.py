@@ -37,17 +37,21 @@ def require(group: dist.ProcessGroup, fault: str | None) -> None:
         raise Unusable(found)
 
 
-def share(group: dist.ProcessGroup, device: torch.device, nbytes: int) -> Memory:
-    """A collective. A rendezvous of ranks that cannot reach each other may hang or crash, so that is checked first."""
+def require_one_host(group: dist.ProcessGroup) -> None:
+    """A collective. Containers on two machines can have one host name, but not one boot id."""
     if group.size() > MAX_RANKS:
         raise Unusable(f"it joins up to {MAX_RANKS} ranks, and the group has {group.size()}")
     host = socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii")
-    gpu = (device.index, _uuid(device.index)) if device.type == "cuda" else None
-    hosts, gpus = zip(*exchange(group, (host, gpu), _WHAT))
+    hosts = exchange(group, host, _WHAT)
     if any(other != hosts[0] for other in hosts):
         raise Unusable(f"the ranks are on several hosts: {', '.join(name for name, _ in hosts)}")
-    if gpu:
-        require(group, _out_of_reach(device.index, gpus))
+
+
+def share(group: dist.ProcessGroup, device: torch.device, nbytes: int) -> Memory:
+    """A collective. A rendezvous of ranks that cannot reach each other may hang or crash, so that is checked first."""
+    require_one_host(group)
+    if device.type == "cuda":
+        require(group, _out_of_reach(device.index, exchange(group, (device.index, _uuid(device.index)), _WHAT)))
         return _symmetric(group, device, FLAG_BYTES + nbytes)
     require(group, None if INTERPRETED else "on CPUs its kernel needs TRITON_INTERPRET=1")
     return _shared(group, FLAG_BYTES + nbytes)
@@ -57,7 +61,7 @@ def _uuid(index: int) -> str:
     return str(torch.cuda.get_device_properties(index).uuid)
 
 
-def _out_of_reach(own: int, gpus: tuple[Any, ...]) -> str | None:
+def _out_of_reach(own: int, gpus: list[Any]) -> str | None:
     """`gpus` has each rank's device index and UUID. Symmetric memory tells GPUs apart by their index."""
     for index, name in gpus:
         if index >= torch.cuda.device_count() or _uuid(index) != name:
