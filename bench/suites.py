@@ -12,8 +12,8 @@ from torch import Tensor
 import tp_triton as tp
 from bench import layers, model_row
 from bench.link import EmulatedLink, imaginary_mesh, nvlink_profile
-from bench.overlap_row import PLAIN as PLAIN_PEER
 from bench.overlap_row import PEER, Overlap
+from bench.overlap_row import PLAIN as PLAIN_PEER
 from bench.race import DTYPE, Contender, Rig, WrongResult, check, timings
 from bench.results import Row
 from bench.shapes import LayerCall, Shape, Sizes

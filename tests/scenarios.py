@@ -2,13 +2,15 @@
 
 import torch
 
-from tests.helpers import integers
+from bench.link import imaginary_peers
+from tests.helpers import DEVICE, integers
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import Link
+from tp_triton.comm.peer.buffer import Buffer
 from tp_triton.ops import block, column, head_loss, mlp, row
 from tp_triton.ops.parallel import Parallel
 from tp_triton.ops.tensors import MLP, Block, Linear, Norm
-from tp_triton.schedule import profiles
+from tp_triton.schedule import profiles, transports
 
 LAYERS = ["column", "row", "mlp", "block"]
 PROFILE = profiles.preset("nvlink", 2)
@@ -19,12 +21,25 @@ COLLECTIVES = {
 }
 
 
+class FormulaBuffer(Buffer):
+    def exchange(self, kind, out, source, slot):
+        out, source = (slot if tensor is None else tensor for tensor in (out, source))
+        if work := self.deliver(COLLECTIVES[kind], out, source):
+            work.wait()
+
+
 class FormulaLink(Link):
     """`deliver(collective, out, source)` decides when and how the result arrives."""
 
-    def __init__(self, deliver):
-        super().__init__(None, PROFILE)
+    def __init__(self, deliver, peer=False):
+        super().__init__(None, transports.in_use(PROFILE, "peer" if peer else "nccl", 2**14))
         self.ranks, self.deliver = 2, deliver
+        if peer:
+            self.buffer = FormulaBuffer(*imaginary_peers(2**14, 2, DEVICE), range(2))
+            self.buffer.deliver = deliver
+
+    def send_by_peer(self, *message):
+        self.buffer.send(*message)
 
     def send(self, kind, out, source, capped):
         return self.deliver(COLLECTIVES[kind], out, source)
@@ -68,9 +83,9 @@ class Scenario:
         weights = Block(linears[0], Norm(scale, shift), MLP(*linears[1:]))
         return block.block(x, attended, weights, block.Settings(self.parallel, "relu", 1e-5, False))
 
-    def run(self, deliver=at_once, serial=False):
+    def run(self, deliver=at_once, serial=False, peer=False):
         """The inputs are made just before the call, and the results read just after it, on the caller's stream."""
-        inputs, link = [(tensor + 0).requires_grad_() for tensor in self.tensors], FormulaLink(deliver)
+        inputs, link = [(tensor + 0).requires_grad_() for tensor in self.tensors], FormulaLink(deliver, peer)
         link.serial = serial
         with substitute("formula", link):
             y = self.call(*inputs)

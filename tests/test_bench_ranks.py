@@ -26,7 +26,11 @@ def test_the_overlap_rehearses(mesh, tmp_path):
         return
     document = results.load(next(tmp_path.iterdir()))
     assert document["rehearsal"] and "REHEARSAL" in document["device"]
-    for row, call in zip(document["rows"], TINY.layer_calls(), strict=True):
+    *rows, alone = document["rows"]
+    assert alone["suite"] == "all-reduce" and {"gloo", "nccl"} & set(alone["peers_us"])
+    assert {"symm-mem multimem", "symm-mem two-shot"} <= {*alone["peers_us"], *alone["absent"]}
+    for row, call in zip(rows, TINY.layer_calls(), strict=True):
+        assert row["peer_speedup"] > 0
         assert "cublas+link" in row["peers_us"] and ("dtensor" in row["peers_us"]) != call.sequence_parallel, row
         assert ("sequence parallel" in row["variants_us"]) != (call.train or call.sequence_parallel)
         assert row["compute_us"] > 0 and row["link_us"] > 0

@@ -138,7 +138,7 @@ class Profile:
             return {name: frozen(value) for name, value in given.items()}
 
         peer = fields.get("peer")
-        return cls(**parsed(fields) | {"peer": None if peer is None else Peer(**parsed(peer))})
+        return cls(**parsed(fields) | {"peer": None if peer is None else Peer(**parsed(peer), nbytes=0, always=False)})
 
 
 @lru_cache(maxsize=64)
