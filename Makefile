@@ -2,7 +2,7 @@ PYTHON ?= python3
 PIP_ARGS ?= --quiet
 PYTEST_ARGS ?= -n 2 --dist loadfile --no-loadscope-reorder --durations 25
 
-OLDEST_FILES = machine_code launch_path replay kernels* rotary head_loss link* compile* cuda_stand_ins attention_cuda storage* released models* train*
+OLDEST_FILES = machine_code launch_path replay kernels* peer_kernel peer_opening rotary head_loss link* compile* cuda_stand_ins attention_cuda storage* released models* train*
 OLDEST_TESTS ?= $(wildcard $(OLDEST_FILES:%=tests/test_%.py))
 
 .PHONY: demo test test-oldest coverage lint

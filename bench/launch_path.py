@@ -88,7 +88,7 @@ def measure_transfer(rounds: int) -> Row:
         slot = link.slot(0, (512, HIDDEN), DTYPE, x.device)
         link.run_through("all_reduce", slot, slot, slot)
 
-    calls = {"peer": send, "gemm": partial(matmul, x, weight.T, x.new_empty(512, HIDDEN))}
+    calls: dict[str, Any] = {"peer": send, "gemm": partial(matmul, x, weight.T, x.new_empty(512, HIDDEN))}
     samples = [{name: _sample_us(call) for name, call in calls.items()} for _ in range(1 + rounds)][1:]
     us = {name: round(median(sample[name] for sample in samples), 1) for name in calls}
     return {"suite": "transfer-launch", "case": "peer", "ours_us": us.pop("peer"), "peers_us": us}

@@ -93,7 +93,7 @@ class Overlap:
             "variants_us": {name: times[name] for name in self.variants},
         }
         if PEER in times:
-            row["peer_speedup"] = round(min(row["peers_us"].values()) / times[PEER], 3)
+            row["peer_speedup"] = round(min(times[name] for name in self.contenders if name != "ours") / times[PEER], 3)
         forward = next(choice for choice in trace.schedules if choice.layer == self.call.layer)
         row |= {"chunks": forward.sizes, "schedule": forward.reason, "schedules": list(map(str, trace.schedules))}
         if self.x.is_cuda:

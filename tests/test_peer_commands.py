@@ -90,8 +90,8 @@ def test_a_bad_peer_entry_is_ignored_with_a_warning(change, cache):
 def peer_wins_under_32_kib(call):
     with tp.explain() as trace:
         call()
-    costs = {"gloo": lambda nbytes: 100.0, "peer": lambda nbytes: 10.0 if nbytes < 2**15 else 1000.0}
-    return sum(costs[message.transport](message.nbytes) for message in trace.collectives) or 1.0
+    costs = [(10 if m.nbytes < 2**15 else 1000) if m.transport == "peer" else 100 for m in trace.collectives]
+    return float(sum(costs) or 1)
 
 
 def crashes_in_the_second_child(call):

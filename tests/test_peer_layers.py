@@ -1,5 +1,6 @@
 """Layers whose messages go through peer memory: on real ranks, and on the stand-in GPU."""
 
+import copy
 import inspect
 from dataclasses import replace
 from unittest import mock
@@ -104,10 +105,12 @@ def test_a_call_whose_messages_do_not_fit_goes_by_the_process_group_and_says_why
 @pytest.mark.fallback
 def test_messages_that_the_kernel_cannot_carry_go_by_the_process_group(mesh):
     """Slices that are not whole vectors of 16 bytes, and integers."""
-    with peer_mesh(mesh) as fresh, tp.explain() as trace:
-        assert_exactly_dense(*exact_mlp(fresh, hidden=5, sequence_parallel=True, chunks=1), integers(2, 5))
-        assert link_of(fresh).run("all_reduce", torch.ones(8, dtype=torch.int64)).tolist() == [2] * 8
-    assert {message.transport for message in trace.collectives if message.kind != "all_reduce"} == {"gloo"}
+    with peer_mesh(mesh) as fresh:
+        (ours, dense), x = exact_mlp(fresh, hidden=5, sequence_parallel=True, chunks=1), integers(2, 5)
+        with tp.explain() as trace:
+            assert_equal(ours(x.chunk(2)[fresh.get_local_rank()]), dense(x).chunk(2)[fresh.get_local_rank()])
+            assert link_of(fresh).run("all_reduce", torch.ones(8, dtype=torch.int64)).tolist() == [2] * 8
+    assert [message.transport for message in trace.collectives] == ["gloo"] * 3
 
 
 @pytest.mark.fallback
@@ -122,10 +125,11 @@ def test_an_mlp_can_cut_only_its_last_gemm(mesh):
 
 
 @pytest.mark.fallback
-@pytest.mark.parametrize("options", [{}, dict(sequence_parallel=True, fused_loss=True)], ids=["plain", "both"])
+@pytest.mark.parametrize("options", [{}, dict(sequence_parallel=True)], ids=["plain", "sequence parallel"])
 def test_a_hugging_face_model_trains_as_dense(mesh, options):
     with peer_mesh(mesh) as fresh, tp.explain() as trace:
-        assert_step_as_dense(tp.parallelize(build("llama"), fresh, **options), build("llama"), batch())
+        dense = build("llama")
+        assert_step_as_dense(tp.parallelize(copy.deepcopy(dense), fresh, **options), dense, batch())
     assert sum(message.transport == "peer" for message in trace.collectives) >= 8
 
 

@@ -137,8 +137,10 @@ class Profile:
         def parsed(given: dict[str, Any]) -> dict[str, Any]:
             return {name: frozen(value) for name, value in given.items()}
 
-        peer = fields.get("peer")
-        return cls(**parsed(fields) | {"peer": None if peer is None else Peer(**parsed(peer), nbytes=0, always=False)})
+        found = parsed(fields)
+        if found.get("peer") is not None:  # a table cannot set the user's two settings
+            found["peer"] = Peer(**parsed(found["peer"]), nbytes=0, always=False)
+        return cls(**found)
 
 
 @lru_cache(maxsize=64)
