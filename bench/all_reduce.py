@@ -25,7 +25,7 @@ def token_counts(link: Link, rig: Rig) -> list[int]:
     """Those whose message fits the buffer."""
     assert link.buffer is not None
     most = link.buffer.nbytes // (rig.sizes.shapes[0].hidden * DTYPE.itemsize)
-    return [count for count in ((8,) if rig.rehearsal else (1, 16, 64, 128, 512, 2048, 8192, 16384)) if count <= most]
+    return [count for count in ((8,) if rig.dry_run else (1, 16, 64, 128, 512, 2048, 8192, 16384)) if count <= most]
 
 
 def _checked(message: Tensor, call: Callable[[], object], link: Link) -> Callable[[], object]:

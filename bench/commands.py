@@ -29,8 +29,8 @@ def _pytest(name: str, files: Sequence[str], workers: int) -> Command:
     return Command(name, (*_PYTEST, "-n", max(1, workers), "-m", "not gpu and not slow and not hub", *files))
 
 
-def kernel_tests(rehearsal: bool) -> Command:
-    if rehearsal:
+def kernel_tests(dry_run: bool) -> Command:
+    if dry_run:
         return Command("the link's tests", (*_PYTEST, "tests/test_bench_link.py", "-k", "refuses"))
     return _pytest("the kernels' tests", _files(_KERNELS), min(12, cores()))
 
@@ -48,20 +48,20 @@ def other_tests() -> list[Command]:
     return [_pytest(f"the other tests, part {n + 1} of {_PARTS}", files[n::_PARTS], workers) for n in range(_PARTS)]
 
 
-def sanitizer(rehearsal: bool) -> Command:
+def sanitizer(dry_run: bool) -> Command:
     tool: tuple[Any, ...] = ("compute-sanitizer", "--tool", "memcheck", "--error-exitcode", 1, "--print-limit", 20)
     # PyTorch probes for driver features, which is no fault, and Triton starts ptxas, which needs no watching.
     tool += ("--report-api-errors", "no", "--target-processes", "application-only")
     ragged = (*_PYTHON, "bench.ragged")
     # With the caching allocator, a stray access would land in memory that the sanitizer counts as ours.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    return Command("memcheck", (*ragged, "--rehearse") if rehearsal else (*tool, *ragged), uncached)
+    return Command("memcheck", (*ragged, "--dry-run") if dry_run else (*tool, *ragged), uncached)
 
 
-def shared_card(rehearsal: bool) -> list[Command]:
-    ragged = (*_PYTHON, "bench.ragged", *["--rehearse"] * rehearsal, "--backend")
+def shared_card(dry_run: bool) -> list[Command]:
+    ragged = (*_PYTHON, "bench.ragged", *["--dry-run"] * dry_run, "--backend")
     gloo = Command("gloo", (*ragged, "gloo"))
     nccl = Command("nccl", (*ragged, "nccl"), {"NCCL_DEBUG": "WARN", "NCCL_MAX_CTAS": "4"}, optional=True)
     check = (*_PYTHON, "tp_triton", "check", "--tp", 2)
     peer = Command("tp-triton check over peer memory", (*check, "--transport", "peer"))
-    return [gloo] if rehearsal else [Command("tp-triton check", check), peer, gloo, nccl]
+    return [gloo] if dry_run else [Command("tp-triton check", check), peer, gloo, nccl]

@@ -30,7 +30,7 @@ _CLOSING_SECONDS = 5  # to stop the last step, print the tables and exit
 class Pass:
     def __init__(self, rig: Rig, out: Path, plan: list[Step], chosen: list[Step]) -> None:
         self.rig, self.log = rig, out / "log.txt"
-        self.document: dict[str, Any] = results.new(rig.name, results.PIPELINE, rig.rehearsal) | {"checks": []}
+        self.document: dict[str, Any] = results.new(rig.name, results.PIPELINE, rig.dry_run) | {"checks": []}
         self.path = out / results.file_name(self.document)
         if self.path.exists():
             self.document = results.merged(results.load(self.path), self.document)
@@ -76,7 +76,7 @@ class Pass:
             if any(step.phase == suite for step in progress.chosen):
                 print(f"\n{suite}\n{summary.table(suite, rows)}")
         print(f"\n{self.document['device']}")
-        if not self.rig.rehearsal:
+        if not self.rig.dry_run:
             print(f"{summary.targets(rows)}\n")
         outcomes = [outcome for outcome in map(progress.outcome, progress.chosen) if outcome]
         print(f"{summary.checks(outcomes)}\nSaved in {self.path}")

@@ -115,14 +115,16 @@ def table(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host_time", description=__doc__)
     parser.add_argument("--out", type=Path, help="the folder for host-time.json")
-    parser.add_argument("--rehearse", action="store_true", help="one round, whose figures count for nothing")
+    parser.add_argument(
+        "--dry-run", "--rehearse", action="store_true", help="one round, whose figures count for nothing"
+    )
     arguments = parser.parse_args()
     if INTERPRETED:
         parser.error("the launch path cannot be timed under TRITON_INTERPRET=1: unset it")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     machine = f"{cores()} {platform.machine()} CPU cores at a load average of {os.getloadavg()[0]:.1f}"
-    document = results.new(machine, results.MODULES, arguments.rehearse)
-    rounds = 1 if arguments.rehearse else 100
+    document = results.new(machine, results.MODULES, arguments.dry_run)
+    rounds = 1 if arguments.dry_run else 100
     on_gloo: Any = ranks.run(partial(measure, rounds), SHAPE.ranks)
     document["rows"] = [
         *launch_path.measure(rounds),

@@ -26,7 +26,7 @@ def run(
 ) -> None:
     """One rank's shard of `shape`, on its own and in one chunk."""
     heads, bias = cdiv(shape.hidden // shape.ranks, 128), bias or not shape.gated
-    sizes = Sizes(shape.hidden, shape.stripe, heads, heads, 128, 1, 0, shape.activation, shape.gated, bias, shape.norm)
+    sizes = Sizes(shape.hidden, shape.width, heads, heads, 128, 1, 0, shape.activation, shape.gated, bias, shape.norm)
     shard = Shard(sizes, 1, dtype)
     shard.call(layer, shard.inputs(layer, tokens, "meta"), "", train)()
 
@@ -54,9 +54,9 @@ def _run_head(layer: str) -> None:
 
 
 def _run_elementwise() -> None:
-    stripe, sums = meta(8192, HEADLINE.stripe), meta(1, HEADLINE.stripe, dtype=torch.float32)
-    TRITON.activation_backward(stripe, stripe, Epilogue("gelu", pre=stripe, backward=True, bias_grads=sums))
-    TRITON.dropout(stripe, stripe, meta(1, dtype=torch.int64), 0.1, 1 / 0.9)
+    shard, sums = meta(8192, HEADLINE.width), meta(1, HEADLINE.width, dtype=torch.float32)
+    TRITON.activation_backward(shard, shard, Epilogue("gelu", pre=shard, backward=True, bias_grads=sums))
+    TRITON.dropout(shard, shard, meta(1, dtype=torch.int64), 0.1, 1 / 0.9)
 
 
 def _run_exchange(ranks: int, multicast: bool) -> None:

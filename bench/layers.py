@@ -16,7 +16,7 @@ from tp_triton.sharding import local
 def our_layer(layer: str, shape: Shape, heads: int = 1, mesh: DeviceMesh | None = None, **options: Any) -> Any:
     """`layer` is "mlp" or "block". With no mesh, it is as wide as one rank's shard."""
     torch.manual_seed(0)
-    inner = shape.stripe if mesh is None else shape.intermediate
+    inner = shape.width if mesh is None else shape.intermediate
     options |= {"activation": shape.activation, "mesh": mesh}
     if layer == "block":
         parts = shape.ranks if mesh is None else 1

@@ -19,10 +19,10 @@ from bench.race import Rig
 from tp_triton.cli import ranks
 
 
-def run(out: Path, only: str, rehearsal: bool, mesh: DeviceMesh | None) -> tuple[Path, dict[str, Any]]:
+def run(out: Path, only: str, dry_run: bool, mesh: DeviceMesh | None) -> tuple[Path, dict[str, Any]]:
     """With no mesh, over the emulated link."""
-    rig = Rig(torch.empty(0, device=mesh.device_type if mesh else "cuda").device, rehearsal)
-    document = results.new(f"{mesh.size()} x {rig.name}" if mesh else rig.name, results.PIPELINE, rehearsal)
+    rig = Rig(torch.empty(0, device=mesh.device_type if mesh else "cuda").device, dry_run)
+    document = results.new(f"{mesh.size()} x {rig.name}" if mesh else rig.name, results.PIPELINE, dry_run)
     path = out / f"model-{results.file_name(document)}"
     if not (calls := [call for call in rig.sizes.model_calls() if only.lower() in call.name.lower()]):
         raise ValueError(f"no case has {only!r} in its name: {[call.name for call in rig.sizes.model_calls()]}")
@@ -41,18 +41,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="[torchrun --nproc-per-node N | python] -m bench.model", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the result file")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the cases whose name holds this")
-    parser.add_argument("--rehearse", action="store_true", help="a dry run, whose figures count for nothing")
+    parser.add_argument(
+        "--dry-run", "--rehearse", action="store_true", help="a dry run, whose figures count for nothing"
+    )
     arguments = parser.parse_args()
     count = ranks.launched_ranks() or 1
     if count not in (1, 2, 4, 8):
         parser.error(f"Llama's 8 KV heads split evenly over 2, 4 or 8 ranks, not over {count}")
-    rehearsal = arguments.rehearse or not torch.cuda.is_available() or ranks.shares_gpus(count)
-    measure = partial(run, arguments.out, arguments.only, rehearsal)
-    if finished := ranks.run(measure, max(count, 2)) if rehearsal or count > 1 else measure(None):
+    dry_run = arguments.dry_run or not torch.cuda.is_available() or ranks.shares_gpus(count)
+    measure = partial(run, arguments.out, arguments.only, dry_run)
+    if finished := ranks.run(measure, max(count, 2)) if dry_run or count > 1 else measure(None):
         path, document = finished
         rows, suite = document["rows"], document["rows"][0]["suite"]
         print(f"Measured on {document['device']}\n\n{summary.table(suite, rows)}\n")
-        print(f"{summary.targets([] if rehearsal else rows, summary.model_targets(suite))}\n\nSaved in {path}")
+        print(f"{summary.targets([] if dry_run else rows, summary.model_targets(suite))}\n\nSaved in {path}")
 
 
 if __name__ == "__main__":

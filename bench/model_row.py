@@ -90,7 +90,7 @@ def rows(call: ModelCall, mesh: DeviceMesh, rig: Rig, real: bool) -> Iterator[Ro
         return
     yield measure() | {"absent": {"compile": "the case ended before it had compiled"}}
     torch.compiler.reset()
-    how = {"backend": "eager"} if rig.rehearsal else {"mode": "max-autotune-no-cudagraphs"}
+    how = {"backend": "eager"} if rig.dry_run else {"mode": "max-autotune-no-cudagraphs"}
     if isinstance(fault := unless_it_fails(lambda: enter("compile", peer, how), group), str):
         absent["compile"] = fault
     yield measure()

@@ -1,6 +1,6 @@
 """The overlap on real ranks, beside other libraries: torchrun --nproc-per-node N -m bench.overlap
 
-Without a GPU for each rank it rehearses at tiny sizes on gloo.
+Without a GPU for each rank it does a dry run at tiny sizes on gloo.
 """
 
 import argparse
@@ -89,9 +89,9 @@ def measure(call: LayerCall, mesh: DeviceMesh, rig: Rig, peer: Link | str | None
     return overlap.measure() | {"ranks": mesh.size(), "absent": absent}
 
 
-def run(out: Path, rehearsal: bool, mesh: DeviceMesh) -> tuple[Path, dict[str, Any]]:
-    rig = Rig(torch.empty(0, device=mesh.device_type).device, rehearsal)
-    document = results.new(f"{mesh.size()} x {rig.name}", results.PIPELINE, rehearsal)
+def run(out: Path, dry_run: bool, mesh: DeviceMesh) -> tuple[Path, dict[str, Any]]:
+    rig = Rig(torch.empty(0, device=mesh.device_type).device, dry_run)
+    document = results.new(f"{mesh.size()} x {rig.name}", results.PIPELINE, dry_run)
     path = out / results.file_name(document)
     peer = over_peer(mesh)
     cases = [("overlap", c.name, c.tokens, partial(measure, c, mesh, rig, peer)) for c in rig.sizes.layer_calls()]
@@ -110,13 +110,15 @@ def run(out: Path, rehearsal: bool, mesh: DeviceMesh) -> tuple[Path, dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(prog="torchrun --nproc-per-node N -m bench.overlap", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the result file")
-    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, whose figures count for nothing")
+    parser.add_argument(
+        "--dry-run", "--rehearse", action="store_true", help="tiny sizes, whose figures count for nothing"
+    )
     arguments = parser.parse_args()
     count = ranks.launched_ranks() or 1
     if count not in (2, 4, 8):
         parser.error(f"start it by torchrun on 2, 4 or 8 ranks, which split {FULL.heads} heads evenly, not on {count}")
-    rehearsal = arguments.rehearse or not torch.cuda.is_available() or ranks.shares_gpus(count)
-    if finished := ranks.run(partial(run, arguments.out, rehearsal), count):
+    dry_run = arguments.dry_run or not torch.cuda.is_available() or ranks.shares_gpus(count)
+    if finished := ranks.run(partial(run, arguments.out, dry_run), count):
         path, document = finished
         rows = document["rows"]
         tables = [f"{suite}\n{summary.table(suite, rows)}" for suite in dict.fromkeys(row["suite"] for row in rows)]

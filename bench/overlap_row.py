@@ -38,7 +38,7 @@ class Overlap:
         self._whole = self.x.new_zeros(max(message.nbytes for message in self.messages) // DTYPE.itemsize)
         self._slice = torch.zeros_like(self._whole[: len(self._whole) // link.ranks])
         self.variants: dict[str, Contender] = {}
-        for chunks in (2,) if rig.rehearsal else (1, 2, 4):  # they show what the schedule's choice was worth
+        for chunks in (2,) if rig.dry_run else (1, 2, 4):  # they show what the schedule's choice was worth
             self.add_variant(f"chunks={chunks}", link, chunks)
 
     def step(self, layer: Any, dtype: torch.dtype = DTYPE) -> Contender:

@@ -33,8 +33,8 @@ class MLP(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.activation, self.gated = shape.activation, shape.gated
-        self.fc1 = nn.Linear(shape.hidden, (1 + shape.gated) * shape.stripe, not shape.gated)
-        self.fc2 = nn.Linear(shape.stripe, shape.hidden, not shape.gated)
+        self.fc1 = nn.Linear(shape.hidden, (1 + shape.gated) * shape.width, not shape.gated)
+        self.fc2 = nn.Linear(shape.width, shape.hidden, not shape.gated)
 
     def activated(self, pre: Tensor) -> Tensor:
         if not self.gated:

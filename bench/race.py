@@ -15,6 +15,7 @@ from bench.memory import peak_bytes
 from bench.plain import fused
 from bench.results import Row
 from bench.shapes import FULL, TINY, Sizes
+from tp_triton.comm.agreement import describe
 from tp_triton.compute import backend
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.nn import reference
@@ -46,7 +47,7 @@ def unless_it_fails(make: Callable[[], Made], group: dist.ProcessGroup | None) -
     try:
         made, fault = make(), None
     except Exception as error:
-        fault = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        fault = describe(error)
     faults = [fault] * (group.size() if group else 1)
     if group:
         dist.all_gather_object(faults, fault, group)
@@ -75,11 +76,11 @@ def in_turns(
 
 class Rig(NamedTuple):
     device: torch.device
-    rehearsal: bool
+    dry_run: bool
 
     @property
     def sizes(self) -> Sizes:
-        return TINY if self.rehearsal else FULL
+        return TINY if self.dry_run else FULL
 
     @property
     def name(self) -> str:
@@ -91,7 +92,7 @@ class Rig(NamedTuple):
         return torch.randn(shape, generator=generator, device=self.device, dtype=DTYPE)
 
     def time(self, contenders: Mapping[str, Callable[[], object]], graph: bool) -> dict[str, float]:
-        if not self.rehearsal:
+        if not self.dry_run:
             return in_turns(contenders, self.device, 3, 10, graph)
         # The checks have been through the kernels, and timing the interpreter would take three times as long again.
         with mock.patch.object(backend, "ON_CPU", backend.FALLBACK):
@@ -103,14 +104,16 @@ class Rig(NamedTuple):
 
 
 def parse_with_rig(parser: ArgumentParser) -> tuple[Namespace, Rig]:
-    """Adds `--rehearse`. Triton is imported by now, so only child processes get the interpreter that it asks for."""
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU at tiny sizes; figures count for nothing")
+    """Adds `--dry-run`. Triton is imported by now, so only child processes get the interpreter that it asks for."""
+    parser.add_argument(
+        "--dry-run", "--rehearse", action="store_true", help="on the CPU at tiny sizes; figures count for nothing"
+    )
     arguments = parser.parse_args()
-    if arguments.rehearse:
+    if arguments.dry_run:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
     elif INTERPRETED or not torch.cuda.is_available():
-        parser.error("this needs a CUDA GPU, and TRITON_INTERPRET unset. Without them, add --rehearse.")
-    return arguments, Rig(torch.device("cpu" if arguments.rehearse else "cuda:0"), arguments.rehearse)
+        parser.error("this needs a CUDA GPU, and TRITON_INTERPRET unset. Without them, add --dry-run.")
+    return arguments, Rig(torch.device("cpu" if arguments.dry_run else "cuda:0"), arguments.dry_run)
 
 
 def timings(times: Mapping[str, float]) -> Row:

@@ -62,9 +62,9 @@ def check_cases(count: int, mesh: DeviceMesh | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.ragged", description=__doc__)
     parser.add_argument("--backend", choices=("gloo", "nccl"), help="run on two ranks, which may share a card")
-    parser.add_argument("--rehearse", action="store_true", help="only the first case")
+    parser.add_argument("--dry-run", "--rehearse", action="store_true", help="only the first case")
     arguments = parser.parse_args()
-    checks = partial(check_cases, 1 if arguments.rehearse else len(CASES))
+    checks = partial(check_cases, 1 if arguments.dry_run else len(CASES))
     if arguments.backend:
         ranks.run(checks, 2, arguments.backend)
     else:

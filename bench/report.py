@@ -38,7 +38,7 @@ _SHOWN_CASES = ("gelu-", "gelu_tanh-", "gated-silu-")
 def _measured(path: Path) -> dict[str, Any]:
     document = results.load(path)
     if document.get("rehearsal"):
-        raise SystemExit(f"{path} is from a rehearsal, whose figures count for nothing")
+        raise SystemExit(f"{path} is from a dry run, whose figures count for nothing")
     return document
 
 

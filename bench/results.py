@@ -28,11 +28,11 @@ def source_hash(patterns: Sequence[str]) -> str:
     return hashlib.sha256("\0".join(path.read_text("utf-8") for path in paths).encode()).hexdigest()[:16]
 
 
-def new(device: str, sources: Sequence[str], rehearsal: bool = False) -> dict[str, Any]:
+def new(device: str, sources: Sequence[str], dry_run: bool = False) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": torch.__version__, "triton": triton.__version__}
     return {
-        "device": f"REHEARSAL on {device}" if rehearsal else device,
-        "rehearsal": rehearsal,
+        "device": f"DRY RUN on {device}" if dry_run else device,
+        "rehearsal": dry_run,  # the key that files of every release have
         "versions": versions,
         "source_hash": source_hash(sources),
         "rows": [],

@@ -1,4 +1,4 @@
-"""The layers that every suite measures, and the tiny ones that stand in for them in a rehearsal."""
+"""The layers that every suite measures, and the tiny ones that stand in for them in a dry run."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ class Shape(NamedTuple):
     kv_heads: int = 0  # where there are fewer
 
     @property
-    def stripe(self) -> int:
+    def width(self) -> int:
+        """Of one rank's shard of the MLP."""
         return self.intermediate // self.ranks
 
     @property
@@ -24,7 +25,7 @@ class Shape(NamedTuple):
         return "rms" if self.gated else "layer"
 
     def work(self, layer: str) -> Work:
-        widths = (self.hidden // self.ranks, self.stripe) if layer == "block" else (self.stripe,)
+        widths = (self.hidden // self.ranks, self.width) if layer == "block" else (self.width,)
         return Work(layer, self.hidden, widths, self.ranks, self.gated)
 
 

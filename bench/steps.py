@@ -75,16 +75,16 @@ def _tuned_then_timed(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel
 
 
 def plan(rig: Rig) -> list[Step]:
-    sizes, real = rig.sizes, not rig.rehearsal
+    sizes, real = rig.sizes, not rig.dry_run
     (headline, *others), (most, *fewer) = sizes.shapes, sizes.token_counts()
-    first = [*_commands("tests", commands.kernel_tests(rig.rehearsal)), *_tuned_then_timed(sizes, headline, most)]
+    first = [*_commands("tests", commands.kernel_tests(rig.dry_run)), *_tuned_then_timed(sizes, headline, most)]
     steps = sorted((step._replace(share=_SHARES.get(step.phase, 0)) for step in first), key=lambda step: not step.share)
     steps += _tuned_then_timed(sizes, headline, most, sequence_parallel=True)
-    check, *ragged = _commands("shared-card", *commands.shared_card(rig.rehearsal))
+    check, *ragged = _commands("shared-card", *commands.shared_card(rig.dry_run))
     steps += [check, *_commands("tests", *commands.stream_tests() * real)]
     for tokens in fewer:
         steps += _tuned_then_timed(sizes, headline, tokens) + _tuned_then_timed(sizes, headline, tokens, True)
-    steps += [*_commands("sanitizer", commands.sanitizer(rig.rehearsal)), *ragged]
+    steps += [*_commands("sanitizer", commands.sanitizer(rig.dry_run)), *ragged]
     for tokens in (most, *fewer):
         for shape in others:
             steps += _tuned_then_timed(sizes, shape, tokens)

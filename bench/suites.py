@@ -92,7 +92,7 @@ def against_eager_and_compiled(layer: str, shape: Shape, tokens: int, train: boo
     yield timings(rig.time(shard.contenders, graph=False)) | shard.choices | absent
     torch.compiler.reset()  # or past eight shapes it would run eagerly, in silence
     # Inductor's own graphs could not be freed when we choose. The second timing puts every contender in one.
-    how = {"backend": "eager"} if rig.rehearsal else {"mode": "max-autotune-no-cudagraphs"}
+    how = {"backend": "eager"} if rig.dry_run else {"mode": "max-autotune-no-cudagraphs"}
     shard.step(compiled := shard.plain(DTYPE))()  # its first call makes the table of rotary angles
     compiled.compile(fullgraph=True, dynamic=False, **how)
     shard.enter("compile", compiled)
@@ -103,7 +103,7 @@ def against_eager_and_compiled(layer: str, shape: Shape, tokens: int, train: boo
 @cache
 def _copy_gbps(rig: Rig) -> float:
     """The card's memory bandwidth, as a large copy's bytes read and written."""
-    source = rig.randn(2**12 if rig.rehearsal else 2**29)
+    source = rig.randn(2**12 if rig.dry_run else 2**29)
     us = rig.time({"copy": partial(torch.empty_like(source).copy_, source)}, graph=True)["copy"]
     return 2e-3 * source.nbytes / us
 
@@ -111,7 +111,7 @@ def _copy_gbps(rig: Rig) -> float:
 def decode(shape: Shape, tokens: int, rig: Rig) -> Iterator[Row]:
     shard = _Shard("mlp", shape, tokens, False, rig, "cublas")
     row: Row = timings(rig.time(shard.contenders, graph=True)) | shard.choices
-    gbps = 1e-3 * (2 + shape.gated) * shape.hidden * shape.stripe * DTYPE.itemsize / row["ours_us"]
+    gbps = 1e-3 * (2 + shape.gated) * shape.hidden * shape.width * DTYPE.itemsize / row["ours_us"]
     yield row | {"bandwidth_share": round(gbps / _copy_gbps(rig), 3), "copy_gbps": round(_copy_gbps(rig))}
 
 
@@ -122,7 +122,7 @@ def emulated_overlap(call: LayerCall, mesh: Any, rig: Rig) -> Overlap:
     overlap = Overlap(call, ours, link, rig)
     for name, ring in _UNCAPPED.items():
         overlap.add_variant(name, link.uncapped(ring))
-    overlap.add_variant(PEER, link.over_peer(rig.device, 2**20 if rig.rehearsal else transports.settings()[1]))
+    overlap.add_variant(PEER, link.over_peer(rig.device, 2**20 if rig.dry_run else transports.settings()[1]))
     return overlap
 
 
@@ -138,7 +138,7 @@ def overlap_emulated(call: LayerCall, rig: Rig) -> Iterator[Row]:
         in_graph = rig.time(overlap.contenders | others, graph=True)
         link_us, apart = in_graph["link_us"], {name: in_graph.pop(name) for name in others}
         yield row | {"in_graph": timings(in_graph) | apart}
-        if not rig.rehearsal and abs(link_us - curve_us) > 0.05 * curve_us + 10 * len(overlap.messages):
+        if not rig.dry_run and abs(link_us - curve_us) > 0.05 * curve_us + 10 * len(overlap.messages):
             raise WrongResult(f"the emulated link took {link_us} us, where the curve says {curve_us:.0f}")
 
 
@@ -147,7 +147,7 @@ def cases(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel: bool = Fal
     found, t, s = [], tokens, shape
     if t in sizes.tokens and not sequence_parallel:
         # fc1: forward, its input's gradient and its weight's
-        products = {"NT": (t, s.stripe, s.hidden), "NN": (t, s.hidden, s.stripe), "TN": (s.stripe, s.hidden, t)}
+        products = {"NT": (t, s.width, s.hidden), "NN": (t, s.hidden, s.width), "TN": (s.width, s.hidden, t)}
         for layout, (m, n, k) in products.items():
             found.append(Case("gemm", f"{m}x{n}x{k} {layout}", t, partial(gemm, m, n, k, layout)))
         for train, what in enumerate(("forward", "forward + backward")):

@@ -19,10 +19,10 @@ def record(path: Path, rig: Rig) -> Iterator[Row]:
     call = rig.sizes.layer_calls()[0]
     with imaginary_mesh(rig.device, call.shape.ranks) as mesh:
         overlap = emulated_overlap(call, mesh, rig)
-        contenders = overlap.variants if rig.rehearsal else overlap.contenders  # a tiny layer is not cut by choice
+        contenders = overlap.variants if rig.dry_run else overlap.contenders  # a tiny layer is not cut by choice
         with torch.profiler.profile() as profiler:
             for name, contender in contenders.items():
-                for _ in range(1 if rig.rehearsal else 3):  # after the first, the host is ahead of the card
+                for _ in range(1 if rig.dry_run else 3):  # after the first, the host is ahead of the card
                     with torch.profiler.record_function(name):
                         contender()
             torch.get_device_module(rig.device).synchronize()

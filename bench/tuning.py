@@ -46,10 +46,10 @@ def shards(shape: Shape, sequence_parallel: bool) -> list[Shard]:
 def tune(shape: Shape, tokens: int, sequence_parallel: bool, rig: Rig) -> Iterator[Row]:
     """It has no rows, since its results are in the table. What is there stays, so a cut-off call loses one GEMM."""
     profile, rows = nvlink_profile(rig.device, shape.ranks), []
-    timer = partial(time_us, device=rig.device, repeats=1) if rig.rehearsal else None
+    timer = partial(time_us, device=rig.device, repeats=1) if rig.dry_run else None
     for shard in shards(shape, sequence_parallel):
         skip = set(tables.read(tables.user_path()).gemms)
-        if rig.rehearsal:  # one GEMM stands for all
+        if rig.dry_run:  # one GEMM stands for all
             skip |= set(list(tuner.problems(shard, [tokens], card_of(rig.device), profile))[0 if skip else 1 :])
         rows += tuner.tune(shard, [tokens], rig.device, timer, profile, skip)
     if wrong := [(row["key"], *item) for row in rows for item in row["rejected"].items() if item[1].startswith(WRONG)]:

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 import tp_triton as tp
 
-TEXT = "Each rank takes a stripe of the weights, and the sum of their parts travels while the next part is made. " * 9
+TEXT = "Each rank takes a shard of the weights, and the sum of their parts travels while the next part is made. " * 9
 BATCH, LENGTH = 2, 16
 
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import tp_triton as tp
 
-TEXT = "each rank takes a stripe of the weights, and the sum of their parts travels while the next part is made. " * 9
+TEXT = "each rank takes a shard of the weights, and the sum of their parts travels while the next part is made. " * 9
 ALPHABET = sorted(set(TEXT))
 HIDDEN, HEADS, LAYERS, LENGTH, BATCH = 64, 4, 2, 48, 8
 

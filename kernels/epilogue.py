@@ -56,7 +56,7 @@ def apply_epilogue(
     out: tl.tuple,
     residual: tl.tuple,
     biases: tl.tuple,
-    stripes: tl.tuple,
+    shards: tl.tuple,
     sums: tl.tensor,
     ACTIVATION: tl.constexpr,
     BACKWARD: tl.constexpr,
@@ -65,23 +65,23 @@ def apply_epilogue(
 ) -> None:
     ROWS: tl.constexpr = acc.shape[0]
     COLUMNS: tl.constexpr = acc.shape[1]
-    n, pitch = shape[1], stripes[4]
-    # `stripes` is (pre, up, d_up, hidden, their row stride) and `biases` is (bias, stride, up_bias, stride).
+    n, pitch = shape[1], shards[4]
+    # `shards` is (pre, up, d_up, hidden, their row stride) and `biases` is (bias, stride, up_bias, stride).
     if BACKWARD:
-        pre = _beside(acc, read((stripes[0], pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
+        pre = _beside(acc, read((shards[0], pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
         hidden, slope = activate(pre, ACTIVATION, DTYPE)
         d_up = acc * hidden
         if ACTIVATION != "relu":  # before `up` is read: with it, the slope and `hidden` all live, registers spill
             acc *= slope
-        if stripes[1] is not None:
-            write((stripes[2], pitch, 1), shape, row, column, d_up, TMA)
+        if shards[1] is not None:
+            write((shards[2], pitch, 1), shape, row, column, d_up, TMA)
             if sums is not None:
                 write_sums(sums, tl.cdiv(shape[0], ROWS) + row // ROWS, n, column, d_up)
-            up = _beside(acc, read((stripes[1], pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
+            up = _beside(acc, read((shards[1], pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
             acc *= up
             hidden *= up
-        if stripes[3] is not None:
-            write((stripes[3], pitch, 1), shape, row, column, hidden, TMA)
+        if shards[3] is not None:
+            write((shards[3], pitch, 1), shape, row, column, hidden, TMA)
         if ACTIVATION == "relu":  # it selects, as torch does, so that an infinite gradient behind a dead unit stays out
             acc = tl.where(slope > 0.0, acc, 0.0)
         if sums is not None:
@@ -89,15 +89,15 @@ def apply_epilogue(
     else:
         if biases[0] is not None:
             acc += read_vector(biases[0], biases[1], n, column, COLUMNS)
-        if stripes[0] is not None:
-            write((stripes[0], pitch, 1), shape, row, column, acc, TMA)
+        if shards[0] is not None:
+            write((shards[0], pitch, 1), shape, row, column, acc, TMA)
         if ACTIVATION is not None:
             acc, _ = activate(acc, ACTIVATION, DTYPE)
         if up_acc is not None:
             if biases[2] is not None:
                 up_acc += read_vector(biases[2], biases[3], n, column, COLUMNS)
-            if stripes[1] is not None:
-                write((stripes[1], pitch, 1), shape, row, column, up_acc, TMA)
+            if shards[1] is not None:
+                write((shards[1], pitch, 1), shape, row, column, up_acc, TMA)
             acc *= up_acc
         if residual[0] is not None:
             acc += read(residual, shape, row, column, ROWS, COLUMNS, TMA).to(tl.float32)

@@ -152,9 +152,9 @@ def _stores(
 ) -> tuple[Any, ...]:
     """The epilogue's arguments, which both kernels take in the same order."""
     matrices: list[Any] = [out, e.residual, e.pre, e.up, e.d_up, e.hidden]
-    pitches = {stripe.stride(0) for stripe in matrices[2:] if stripe is not None and len(stripe) > 1}
+    pitches = {shard.stride(0) for shard in matrices[2:] if shard is not None and len(shard) > 1}
     if len(pitches) > 1:
-        raise ValueError(f"an epilogue's stripes must have one row stride, not {sorted(pitches)}")
+        raise ValueError(f"an epilogue's shards must have one row stride, not {sorted(pitches)}")
     if tma := tma_tile is not None:
         matrices = [_descriptor(matrix, *tma_tile) for matrix in matrices]
     out_strides, residual_strides = ((0, 0) if tma or t is None else t.stride() for t in (out, e.residual))

@@ -54,14 +54,14 @@ class Scenario:
         widths = [size] * (2 if layer in ("block", "column") else 1)
         self.layer = layer
         self.parallel = Parallel("formula", 2, widths, chunks, sequence_parallel, reduce_dtype)
-        own, stripe = (2, tokens, size), (2, tokens * (1 + sequence_parallel), size)
+        own, shard = (2, tokens, size), (2, tokens * (1 + sequence_parallel), size)
         linear = [(size, size), (size,)]
         shapes = {
             "column": [own, *linear * 2],
-            "row": [stripe, *linear],
+            "row": [shard, *linear],
             "mlp": [own, *linear * 3],
             "head and loss": [own, *linear],
-            "block": [own, (size,), (size,), stripe, *linear * 4],
+            "block": [own, (size,), (size,), shard, *linear * 4],
         }
         self.tensors = [integers(*shape, dtype=dtype, most=1) for shape in shapes[layer]]
 

@@ -1,4 +1,4 @@
-"""The benchmarks for one GPU, rehearsed, and the checks that come before a timing. No figure is judged here."""
+"""The benchmarks for one GPU, as dry runs, and the checks that come before a timing. No figure is judged here."""
 
 import json
 import os
@@ -17,17 +17,17 @@ from tp_triton.kernels.offline import CARDS
 from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import tuner
 
-RIG = Rig(torch.device(DEVICE), rehearsal=True)
+RIG = Rig(torch.device(DEVICE), dry_run=True)
 
 
 @pytest.mark.slow
-def test_the_pass_rehearses(tmp_path):
-    printed = python("-m", "bench.gpu_pass", "--rehearse", "--minutes", 30, "--out", tmp_path)
+def test_the_pass_has_a_dry_run(tmp_path):
+    printed = python("-m", "bench.gpu_pass", "--dry-run", "--minutes", 30, "--out", tmp_path)
     assert "Every step has passed" in printed and "from fusion" in printed and "from overlap" in printed
     assert {path.name for path in tmp_path.iterdir()} - {"table.lock"} == {
-        "log.txt", "rehearsal-on-cpu.json", "table.json"
+        "log.txt", "dry-run-on-cpu.json", "table.json"
     }  # fmt: skip
-    document = results.load(tmp_path / "rehearsal-on-cpu.json")
+    document = results.load(tmp_path / "dry-run-on-cpu.json")
     assert {outcome["suite"] for outcome in document["checks"]} == set(steps.PHASES)
     assert {row["suite"] for row in document["rows"]} == {
         "gemm", "mlp", "layer", "decode", "overlap-emulated", "model-emulated"
@@ -40,13 +40,13 @@ def test_the_pass_rehearses(tmp_path):
         if row["suite"] == "overlap-emulated":
             gain = row["peers_us"]["cublas+link"] / row["ours_us"]
             assert row["fusion_gain"] * row["overlap_gain"] == pytest.approx(gain, abs=0.01, rel=0.01)
-    with pytest.raises(SystemExit, match="from a rehearsal"):
-        report.file_results([tmp_path / "rehearsal-on-cpu.json"], tmp_path / "results")
+    with pytest.raises(SystemExit, match="from a dry run"):
+        report.file_results([tmp_path / "dry-run-on-cpu.json"], tmp_path / "results")
 
 
 @pytest.mark.slow
 def test_the_trace_names_its_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["trace", "--rehearse", "--out", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["trace", "--dry-run", "--out", str(tmp_path)])
     with mock.patch.dict(os.environ):
         trace.main()
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

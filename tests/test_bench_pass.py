@@ -12,7 +12,7 @@ from bench import gpu_pass, isolation, results, steps, summary
 from bench.commands import Command
 from bench.race import Rig
 
-RIG = Rig(torch.device("cpu"), rehearsal=False)
+RIG = Rig(torch.device("cpu"), dry_run=False)
 PLAN = steps.plan(RIG)
 HEADLINE = [
     ("tests", "the kernels' tests"),

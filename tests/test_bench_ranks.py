@@ -1,4 +1,4 @@
-"""The benchmarks that run on real ranks, rehearsed. No figure is judged here."""
+"""The benchmarks that run on real ranks, as dry runs. No figure is judged here."""
 
 import itertools
 import os
@@ -13,19 +13,19 @@ from bench.race import Rig, WrongResult
 from bench.shapes import TINY, LayerCall
 from tests.ranks import DEVICE
 
-RIG = Rig(torch.device(DEVICE), rehearsal=True)
+RIG = Rig(torch.device(DEVICE), dry_run=True)
 
 
 @pytest.mark.fallback
-def test_the_overlap_rehearses(mesh, tmp_path):
+def test_the_overlap_has_a_dry_run(mesh, tmp_path):
     """The test's ranks stand in for torchrun's."""
     launched = mock.patch.multiple(overlap.ranks, launched_ranks=lambda: 2, run=lambda function, count: function(mesh))
-    with launched, mock.patch.object(sys, "argv", ["overlap", "--rehearse", "--out", str(tmp_path)]):
+    with launched, mock.patch.object(sys, "argv", ["overlap", "--dry-run", "--out", str(tmp_path)]):
         overlap.main()
     if mesh.get_local_rank():
         return
     document = results.load(next(tmp_path.iterdir()))
-    assert document["rehearsal"] and "REHEARSAL" in document["device"]
+    assert document["rehearsal"] and "DRY RUN" in document["device"]
     *rows, alone = document["rows"]
     assert alone["suite"] == "all-reduce" and {"gloo", "nccl"} & set(alone["peers_us"])
     assert {"symm-mem multimem", "symm-mem two-shot"} <= {*alone["peers_us"], *alone["absent"]}
@@ -46,7 +46,7 @@ def test_the_model_benchmark_runs_beside_transformers_own(mesh, tmp_path):
     with (
         launched,
         mock.patch.dict(os.environ, torchrun),
-        mock.patch.object(sys, "argv", ["model", "--rehearse", "--out", str(tmp_path)]),
+        mock.patch.object(sys, "argv", ["model", "--dry-run", "--out", str(tmp_path)]),
     ):
         model.main()
     if mesh.get_local_rank():

@@ -117,11 +117,11 @@ def test_one_rank_sends_nothing(mesh):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_training_saves_the_input_and_half_of_eager_stripes(mesh, gated):
+def test_training_saves_the_input_and_half_of_eager_shards(mesh, gated):
     ours, dense = mlp_pair(mesh, gated=gated, chunks=2)
-    x, stripe = randn(10, 16).requires_grad_(), 10 * 20 * 4
-    assert saved_bytes(ours, lambda: ours(x)) == x.nbytes + (1 + gated) * stripe
-    assert saved_bytes(dense, lambda: dense(x)) == x.nbytes + 2 * (1 + gated) * 2 * stripe
+    x, shard = randn(10, 16).requires_grad_(), 10 * 20 * 4
+    assert saved_bytes(ours, lambda: ours(x)) == x.nbytes + (1 + gated) * shard
+    assert saved_bytes(dense, lambda: dense(x)) == x.nbytes + 2 * (1 + gated) * 2 * shard
 
 
 @pytest.mark.ranks(1, 2, 4)

@@ -103,7 +103,7 @@ def test_a_sequential_is_fused_in_place(mesh):
     torch.testing.assert_close(ours(x * 3), dense(x * 3))
 
 
-def test_dropout_inside_a_sequential_differs_between_stripes(mesh):
+def test_dropout_inside_a_sequential_differs_between_shards(mesh):
     model = nn.Sequential(nn.Linear(8, 64), nn.SiLU(), nn.Dropout(), nn.Linear(64, 8), nn.Dropout())
     tp.parallelize(model, mesh, {"": "mlp"})
     assert not torch.equal(*from_all_ranks(model[:3](randn(5, 8)) == 0, mesh))

@@ -200,15 +200,15 @@ def test_a_transfer_is_capped_exactly_when_a_gemm_runs_beside_it(layer, sequence
     assert count == 1 or any(flight.capped for flight in flights)
 
 
-def test_inference_holds_one_chunk_of_the_hidden_stripe():
+def test_inference_holds_one_chunk_of_the_hidden_shard():
     layer, x = tp.ParallelMLP(4, 1000, chunks=8), torch.ones(64, 4)
     scenario = Scenario("mlp", False, chunks=8, tokens=32, size=4)
     weights = layer._weights()
     gpu = Gpu(0)
     with on(gpu), torch.no_grad(), substitute("formula", FormulaLink(gpu.send)):
         mlp.mlp(x, weights, mlp.Settings(scenario.parallel, "relu"))
-    stripe = 64 * 1000 * 4
-    assert stripe / 8 <= gpu.peak_bytes < 3.2 * stripe / 8  # the fallback has two temporaries that the kernel does not
+    shard = 64 * 1000 * 4
+    assert shard / 8 <= gpu.peak_bytes < 3.2 * shard / 8  # the fallback has two temporaries that the kernel does not
 
 
 @pytest.mark.parametrize("layer", LAYERS)

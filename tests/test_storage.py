@@ -79,6 +79,6 @@ def test_fused_qkv_keeps_its_rows_from_two_ranks_to_one_to_four(mesh, family, la
             dcp.save(model.state_dict(), checkpoint_id=tmp_path / str(stage), process_group=part.get_group())
             assert_equal(tp.full_state_dict(model), dict(dense.state_dict()))
             by_head = rows.view(3, count, -1).transpose(0, 1) if family == "gpt2" else rows.view(count, -1)
-            stripe = model.get_submodule(layer)(torch.ones(32, device=DEVICE))
-            assert_equal(stripe, 33 * by_head[part.get_local_rank()].flatten())
+            found = model.get_submodule(layer)(torch.ones(32, device=DEVICE))
+            assert_equal(found, 33 * by_head[part.get_local_rank()].flatten())
         wait(mesh)

@@ -74,20 +74,20 @@ def test_dropout_and_sampling_with_ranks_seeded_apart(mesh):
     assert_same_on_all_ranks(model.generate(**batch(labels=False), do_sample=True, max_new_tokens=4), mesh)
 
 
-def test_a_forward_without_backward_frees_the_stripes(mesh):
+def test_a_forward_without_backward_frees_the_shards(mesh):
     """They ride on attention's input, which an adapter saves for backward."""
-    model, stripes, project = tp.parallelize(adapted(build("llama")), mesh), [], attention.project
+    model, shards, project = tp.parallelize(adapted(build("llama")), mesh), [], attention.project
     for layer in model.base_model.model.model.layers:  # which makes them run their own forward
         layer.mlp.register_forward_hook(lambda *_: None)
 
     def watched(x, layers):
         results = project(x, layers)
-        stripes.extend(map(weakref.ref, results))
+        shards.extend(map(weakref.ref, results))
         return results
 
     with mock.patch.object(attention, "project", watched):
         model(**batch())
-    assert len(stripes) == 6 and all(stripe() is None for stripe in stripes)
+    assert len(shards) == 6 and all(shard() is None for shard in shards)
 
 
 def test_a_meta_model_gets_fresh_adapters_on_loading(mesh, tmp_path):

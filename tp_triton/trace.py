@@ -92,8 +92,9 @@ open_traces: list[Trace] = []  # of the process, not of a thread: on CUDA, backw
 
 @contextmanager
 def explain() -> Iterator[Trace]:
-    """Records each schedule, GEMM and collective of the calls inside, in the order of issue, and each layer that was
-    not fused. Print the result.
+    """A context in which the layers record what they choose and why, in the order of their calls.
+
+    Print the result, or read its lists: `schedules`, `gemms`, `collectives` with their transports, and `unfused`.
     """
     open_traces.append(trace := Trace())
     try:

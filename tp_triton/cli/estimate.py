@@ -100,12 +100,12 @@ def run(arguments: Namespace) -> dict[str, Any]:
 
 def _timeline(spans: list[dict[str, Any]]) -> str:
     """Each column shows the number of the chunk that holds the stream, or `#` for work on all the tokens."""
-    end, lanes = max(span["end_us"] for span in spans), {lane: ["."] * _COLUMNS for lane in ("compute", "link")}
+    end, streams = max(span["end_us"] for span in spans), {stream: ["."] * _COLUMNS for stream in ("compute", "link")}
     for span in spans:
         start = min(round(span["start_us"] / end * _COLUMNS), _COLUMNS - 1)
         stop = max(round(span["end_us"] / end * _COLUMNS), start + 1)
-        lanes[span["lane"]][start:stop] = ("#" if span["chunk"] < 0 else str(span["chunk"])) * (stop - start)
-    rows = [(lane, "".join(cells)) for lane, cells in lanes.items()]
+        streams[span["lane"]][start:stop] = ("#" if span["chunk"] < 0 else str(span["chunk"])) * (stop - start)
+    rows = [(stream, "".join(cells)) for stream, cells in streams.items()]
     return text.table([*rows, ("", "0" + f"{end / 1e3:.3g} ms".rjust(_COLUMNS - 1))], "<<")
 
 

@@ -4,6 +4,7 @@ which would itself hang or misread when the ranks disagree.
 
 import json
 import os
+import textwrap
 import threading
 import time
 import uuid
@@ -59,7 +60,8 @@ def exchange(group: dist.ProcessGroup, value: Any, what: str, watch: Callable[[]
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+    """On one short line, for another rank to report."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
 def first_fault(group: dist.ProcessGroup, fault: str | None, what: str) -> str | None:

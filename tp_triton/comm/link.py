@@ -1,7 +1,6 @@
 """A rank's end of a tensor-parallel group. There is one `Link` for each group, and it lasts as long as the group."""
 
 import warnings
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,9 +12,10 @@ from torch import Tensor
 
 from tp_triton import trace
 from tp_triton.comm import agreement, collectives, nccl
+from tp_triton.comm.checksums import checksum, refuse_capture
 from tp_triton.comm.health import Health
 from tp_triton.comm.peer import memory, opening
-from tp_triton.comm.peer.buffer import Buffer, capturing, suits
+from tp_triton.comm.peer.buffer import Buffer, suits
 from tp_triton.kernels import barrier
 from tp_triton.kernels.launcher import this_thread, unrepeatable
 from tp_triton.schedule import transports
@@ -223,7 +223,7 @@ class Link:
         """`agreement.exchange`, as one of the group's steps. For a link to real peers."""
         assert self.group is not None and self.health is not None
         if agreement.debugging():
-            _refuse_capture()
+            refuse_capture()
         unrepeatable()
         self.health.step()
         return agreement.exchange(self.group, value, what, self._watch)
@@ -242,17 +242,3 @@ class SilentLink(Link):
     def send_by_peer(self, kind: Kind, out: Tensor, source: Tensor, slot: Tensor) -> None:
         if self.buffer:
             self.buffer.send(kind, out, source, slot)
-
-
-def _refuse_capture() -> None:
-    if capturing():
-        raise RuntimeError("TP_TRITON_DEBUG reads tensors on the host, so it cannot be captured in a CUDA graph")
-
-
-def checksum(tensor: Tensor | None) -> int | None:
-    if tensor is None or not tensor.numel():
-        return None
-    _refuse_capture()
-    flat = tensor.new_empty(tensor.numel(), device="cpu")  # a copy: one element can be contiguous at any stride
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return zlib.crc32(flat.view(torch.uint8).numpy().data)

@@ -43,8 +43,7 @@ def from_pretrained(
         dtype: Of the weights. By default it is the config's, or else that of the checkpoint's first weight.
         adapter: A hub name or a folder with a trained LoRA adapter. The result is then a peft model, in which the
             adapter can be trained further and the rest is frozen.
-
-    The other arguments are those of `parallelize`.
+        plan, chunks, sequence_parallel, reduce_dtype, fused_loss, dense_shapes: As for `parallelize`.
     """
     locate(mesh)  # refuses what is not a mesh
     with failing_together(mesh, f"load {source}"):

@@ -91,7 +91,7 @@ class Layer:
 
 
 COUNTS = ("heads", "kv_heads", "groups", "width")
-WORDS = ("attention", "auto", "column", "embedding", "experts", "head", "mlp", "row", "stripe_dropout")
+WORDS = ("attention", "auto", "column", "embedding", "experts", "head", "mlp", "row", "shard_dropout")
 Style = str | MLP | Attention | Mixture
 _LISTS = ("qkv", "then", "dropout", "head_norms", "others", "wide_norms", "per_head", "gates", "biases")
 
@@ -103,6 +103,7 @@ def parse(plan: Any) -> dict[str, Style]:
 
 
 def _style(pattern: str, value: Any) -> Style:
+    value = "shard_dropout" if value == "stripe_dropout" else value  # its name in release 0.1.0
     if isinstance(value, str) and value in WORDS:
         return value
     if not isinstance(value, Mapping) or value.get("style") not in ("mlp", "attention"):

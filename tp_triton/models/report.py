@@ -56,7 +56,13 @@ def _pattern(name: str) -> str:
 
 
 def sharding_report(model: nn.Module) -> Report:
-    """Each parameter's bytes on this rank, also for a model on the meta device. Nothing is sent. Print the result."""
+    """Each parameter's bytes on this rank, also for a model on the meta device. Nothing is sent.
+
+    Print the result, or read its `nbytes`, `dense_nbytes`, `entries`, and `whole`: why each part is not sharded.
+
+    Args:
+        model: A sharded model, or any module that holds our layers.
+    """
     entries = []
     for name, parameter in model.named_parameters():
         sharded = not all(placement.is_replicate() for placement in getattr(parameter, "placements", ()))

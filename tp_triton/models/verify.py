@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tp_triton.comm.link import checksum
+from tp_triton.comm.checksums import checksum
 from tp_triton.models.options import Options
 from tp_triton.models.parallelize import parallelize, require_dense, require_same_model
 from tp_triton.models.verification import compare, diagnosis

@@ -12,13 +12,30 @@ from tp_triton.nn.heads import Heads, HeadsIn, HeadsOut
 from tp_triton.nn.linear import project
 from tp_triton.ops import pairs
 from tp_triton.ops.attention import attend
-from tp_triton.ops.checks import check_device, check_tensor, compute_dtype
+from tp_triton.ops.checks import check_device, check_integers, check_tensor, compute_dtype
 from tp_triton.ops.inputs import compare_in_debug_mode
 from tp_triton.ops.rotary import rotate
 
 
 class ParallelAttention(ParallelModule):
-    """`o_proj(attention(q_proj(x), k_proj(x), v_proj(x)))`, for any head count on any rank count."""
+    """`o_proj(attention(q_proj(x), k_proj(x), v_proj(x)))`, for any head count on any rank count.
+
+    Args:
+        hidden_size: The size of each input and output.
+        num_heads: Of the queries, over all ranks. It need not divide by their number.
+        num_kv_heads: Of the keys and values, which must divide `num_heads`. By default it is `num_heads`.
+        head_dim: The size of a head. By default it is `hidden_size // num_heads`.
+        causal: A token attends only to itself and to earlier ones.
+        dropout: The probability of dropping an attention weight, in training.
+        rope_theta: The base of rotary positions, which are paired as in Llama; or None for no positions.
+        bias: Whether the four projections have biases.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
+        reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
+        dtype: Of the parameters: bf16, fp16 or fp32.
+    """
 
     def __init__(
         self,
@@ -104,10 +121,8 @@ class ParallelAttention(ParallelModule):
     def _check_positions(self, x: Tensor, positions: Tensor) -> None:
         if self.rope_theta is None:
             raise ValueError("position_ids would have no effect, since the layer was built without rope_theta")
-        check_tensor("position_ids", positions)
+        check_integers("position_ids", positions)
         check_device(x, positions, "position_ids")
-        if positions.dtype not in (torch.int64, torch.int32):
-            raise TypeError(f"position_ids must be int64 or int32, not {positions.dtype}")
         batch, length = x.shape[0], x.shape[1] * (self.ranks if self.sequence_parallel else 1)
         if list(positions.shape) not in ([batch, length], [1, length], [length]):
             raise ValueError(

@@ -47,8 +47,28 @@ class Norm(ShardedLayer):
 class ParallelBlock(ParallelModule):
     """`h = x + attn(norm1(x))`, then `h + mlp(norm2(h))`. All that follows the attention core is one pipeline.
 
-    `activation` and `bias` default to those of the parts: a gated MLP has SiLU and no biases.
     If a part has a hook, or has been wrapped or replaced, the parts are called one by one instead.
+
+    Args:
+        hidden_size: The size of each input and output.
+        num_heads: Of the queries, over all ranks. It need not divide by their number.
+        intermediate_size: The MLP's width, over all ranks. By default it is `4 * hidden_size`.
+        norm: "layer" for LayerNorm, or "rms" for RMSNorm.
+        gated: The MLP is a `ParallelGatedMLP`, and not a `ParallelMLP`.
+        norm_eps: What the norms add to the variance.
+        activation: "gelu", "gelu_tanh", "relu" or "silu". By default it is "gelu", or "silu" if gated.
+        bias: Whether the parts have biases. By default all have, except a gated MLP and RMSNorm.
+        num_kv_heads: Of the keys and values, which must divide `num_heads`. By default it is `num_heads`.
+        head_dim: The size of a head. By default it is `hidden_size // num_heads`.
+        causal: A token attends only to itself and to earlier ones.
+        dropout: The probability of dropping an attention weight, in training.
+        rope_theta: The base of rotary positions, which are paired as in Llama; or None for no positions.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
+        reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
+        dtype: Of the parameters: bf16, fp16 or fp32.
     """
 
     def __init__(

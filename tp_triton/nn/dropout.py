@@ -9,9 +9,12 @@ from tp_triton.ops.dropout import dropout
 
 
 class Dropout(ParallelModule):
-    """The same mask on every rank, however they were seeded.
+    """Dropout with the same mask on every rank, however they were seeded.
 
-    With `sharded`, for a stripe or a slice of the sequence, each rank has a mask of its own.
+    Args:
+        p: The probability of dropping an element, in training.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        sharded: The input is a rank's own features or tokens, so each rank has a mask of its own.
     """
 
     def __init__(self, p: float = 0.5, *, mesh: DeviceMesh | None = None, sharded: bool = False) -> None:

@@ -46,10 +46,10 @@ def obstacle(parts: Sequence[Part], leader: Any) -> str | None:
 
 def may_fuse(layer: str, parts: Sequence[Part], leader: Any) -> bool:
     """Whether there is no `obstacle`. If there is, `tp.explain()` shows it."""
-    return unless(layer, obstacle(parts, leader))
+    return fuses_unless(layer, obstacle(parts, leader))
 
 
-def unless(layer: str, reason: str | None) -> bool:
+def fuses_unless(layer: str, reason: str | None) -> bool:
     """Whether there is no `reason` not to fuse. If there is, `tp.explain()` shows it."""
     if reason is not None and not torch.compiler.is_compiling():
         trace.record(trace.Unfused(layer, reason))

@@ -38,7 +38,10 @@ class _ParallelLinear(ShardedLayer, nn.Linear):
 
     @classmethod
     def from_dense(cls, linear: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
-        """This rank's slice of `linear`, copied. `linear` must be the same on every rank."""
+        """A layer with a copy of this rank's slice of `linear`, which must be the same on every rank of `mesh`.
+
+        `options` are the constructor's keywords. By default the copy has `linear`'s device, dtype and bias.
+        """
         check_dense("the dense layer", linear, nn.Linear)
         build: Any = cls
         copying = copy_options(options)
@@ -51,7 +54,21 @@ class _ParallelLinear(ShardedLayer, nn.Linear):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """`activation(x Wᵀ + b)`, with the outputs split over the ranks. Returns this rank's, unless `gather_output`."""
+    """`activation(x Wᵀ + b)`, with the outputs split over the ranks. Returns this rank's, unless `gather_output`.
+
+    Args:
+        in_features: The size of each input.
+        out_features: The size of each output, over all ranks. It is split as `torch.chunk` would split it.
+        bias: Whether there is one. It is split like the outputs.
+        activation: "gelu", "gelu_tanh", "relu" or "silu", computed in the GEMM's kernel; or None.
+        gather_output: Return every rank's features, and not only this rank's shard.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
+        reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
+        dtype: Of the parameters: bf16, fp16 or fp32.
+    """
 
     unfusable_options = ("activation", "gather_output")
 
@@ -80,7 +97,7 @@ class ColumnParallelLinear(_ParallelLinear):
         return {"weight": Split((self.out_features, self.in_features), 0), "bias": Split((self.out_features,), 0)}
 
     def _width(self) -> int:
-        """Of the widest rank's stripe."""
+        """Of the widest rank's shard."""
         return cdiv(self.out_features, self.ranks)
 
     def _rows_used(self) -> tuple[int, int]:
@@ -88,12 +105,12 @@ class ColumnParallelLinear(_ParallelLinear):
         return column.SHARDED, column.SHARDED
 
     def forward(self, input: Tensor) -> Tensor:
-        (stripe,) = project(input, [self])
-        return pairs.gather(stripe, self.group, -1, self.out_features) if self.gather_output else stripe
+        (shard,) = project(input, [self])
+        return pairs.gather(shard, self.group, -1, self.out_features) if self.gather_output else shard
 
 
 def project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[Tensor]:
-    """Each layer's stripe of `x`, with one collective between them all. The first layer's settings count."""
+    """Each layer's shard of `x`, with one collective between them all. The first layer's settings count."""
     rows = [layer._rows_used() for layer in layers]
     parallel = layers[0]._parallel(*[layer._width() for layer in layers])
     settings = column.Settings(parallel, [start for start, _ in rows], [stop for _, stop in rows], layers[0].activation)
@@ -101,7 +118,19 @@ def project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[Tenso
 
 
 class RowParallelLinear(_ParallelLinear):
-    """`x Wᵀ + b`, with the inputs split over the ranks. Takes this rank's stripe of `x`, and returns the whole sum."""
+    """`x Wᵀ + b`, with the inputs split over the ranks. Takes this rank's shard of `x`, and returns the whole sum.
+
+    Args:
+        in_features: The size of each input, over all ranks. It is split as `torch.chunk` would split it.
+        out_features: The size of each output.
+        bias: Whether there is one. Every rank holds it whole, and it is added once.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
+        reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
+        dtype: Of the parameters: bf16, fp16 or fp32.
+    """
 
     def __init__(
         self,

@@ -9,9 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton.comm.groups import locate
 from tp_triton.nn.fusion import Part, may_fuse
 from tp_triton.nn.linear import ColumnParallelLinear
-from tp_triton.nn.vocabulary import check_integers
 from tp_triton.ops import head_loss
-from tp_triton.ops.checks import check_dtype, check_ids, check_input, check_tensor
+from tp_triton.ops.checks import check_device, check_dtype, check_ids, check_input, check_integers, check_tensor
 from tp_triton.ops.cross_entropy import Options, cross_entropy
 
 _FP32 = torch.finfo(torch.float32)
@@ -20,10 +19,15 @@ _FP32 = torch.finfo(torch.float32)
 def vocab_parallel_cross_entropy(
     logits: Tensor, target: Tensor, mesh: DeviceMesh | None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
-    """`F.cross_entropy` of this rank's `logits [..., classes]` and the same `target [...]` on every rank.
+    """`F.cross_entropy` over a vocabulary that is split between the ranks. The logits are never gathered.
 
-    `mesh` has no default: without one, each rank would take its own classes for the whole vocabulary.
-    `ignore_index` and `reduction` are as in `linear_cross_entropy`.
+    Args:
+        logits: This rank's classes, `[..., classes]`, as a `ColumnParallelLinear` returns them.
+        target: The class of each token, `[...]`, in the whole vocabulary and the same on every rank.
+        mesh: The ranks that share the vocabulary. It has no default, since without it each rank would take its own
+            classes for all of them.
+        ignore_index: A target with this value adds nothing to the loss, and is left out of the mean.
+        reduction: "mean", "sum", or "none" for a loss of `target`'s shape.
     """
     group, _, _ = locate(mesh)
     flat, counted = _targets(target, logits, "the logits", ignore_index, reduction)
@@ -114,7 +118,8 @@ def _options(smoothing: Any, softcap: Any) -> Options:
 def _targets(target: Tensor, x: Tensor, name: str, ignore_index: Any, reduction: Any) -> tuple[Tensor, Tensor]:
     """The flattened target and which of it counts, after the checks that both losses share."""
     check_tensor(name, x)
-    check_integers("the target", target, x)
+    check_integers("the target", target)
+    check_device(target, x, "what it indexes")
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if not isinstance(ignore_index, int) and not hasattr(ignore_index, "__index__"):

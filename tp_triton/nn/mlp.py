@@ -99,7 +99,20 @@ class FusedMLP(ParallelModule):
 
 
 class ParallelMLP(FusedMLP):
-    """`fc2(activation(fc1(x)))`, with the intermediate features split over the ranks."""
+    """`fc2(activation(fc1(x)))`, with the intermediate features split over the ranks.
+
+    Args:
+        hidden_size: The size of each input and output.
+        intermediate_size: The width between the layers, over all ranks. By default it is `4 * hidden_size`.
+        activation: "gelu", "gelu_tanh", "relu" or "silu".
+        bias: Whether the linear layers have biases.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
+        reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
+        dtype: Of the parameters: bf16, fp16 or fp32.
+    """
 
     names = ("fc1", "fc2")
     fc1: ColumnParallelLinear
@@ -128,12 +141,28 @@ class ParallelMLP(FusedMLP):
 
     @classmethod
     def from_dense(cls, fc1: nn.Linear, fc2: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
-        """This rank's slices, copied. The layers must be the same on every rank."""
+        """An MLP with copies of this rank's slices of `fc1` and `fc2`, which must be the same on every rank of `mesh`.
+
+        `options` are the constructor's keywords. By default the copies have the layers' device, dtype and biases.
+        """
         return cls._from_dense((fc1, fc2), mesh, options)
 
 
 class ParallelGatedMLP(FusedMLP):
-    """`down_proj(activation(gate_proj(x)) * up_proj(x))`: SwiGLU with "silu", and GeGLU with a GELU."""
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`: SwiGLU with "silu", and GeGLU with a GELU.
+
+    Args:
+        hidden_size: The size of each input and output.
+        intermediate_size: The width between the layers, over all ranks.
+        activation: "gelu", "gelu_tanh", "relu" or "silu".
+        bias: Whether the linear layers have biases.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
+        reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
+        dtype: Of the parameters: bf16, fp16 or fp32.
+    """
 
     names = ("gate_proj", "up_proj", "down_proj")
     gate_proj: ColumnParallelLinear
@@ -168,5 +197,9 @@ class ParallelGatedMLP(FusedMLP):
         mesh: DeviceMesh | None = None,
         **options: Any,
     ) -> Self:
-        """This rank's slices, copied. The layers must be the same on every rank."""
+        """An MLP with copies of this rank's slices of `gate_proj`, `up_proj` and `down_proj`.
+
+        They must be the same on every rank of `mesh`. `options` are the constructor's keywords. By default the copies
+        have the layers' device, dtype and biases.
+        """
         return cls._from_dense((gate_proj, up_proj, down_proj), mesh, options)

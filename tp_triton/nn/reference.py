@@ -17,7 +17,7 @@ from tp_triton.nn.state import splits_of, to_dense
 
 
 def by_columns(x: Tensor, layers: list[nn.Linear], ranks: int) -> list[Tensor]:
-    """Each rank's stripe reads its own view of `x`, so that their gradients are rounded apart."""
+    """Each rank's shard reads its own view of `x`, so that their gradients are rounded apart."""
     views = [x.view_as(x) for _ in range(ranks)]
     outputs = []
     for layer in layers:

@@ -10,7 +10,12 @@ from tp_triton.ops.inputs import compare_in_debug_mode
 
 
 def split_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
-    """This rank's slice of a replicated `x`. Backward gathers the gradient."""
+    """This rank's slice of the sequence, for layers with `sequence_parallel=True`. Backward gathers the gradient.
+
+    Args:
+        x: `[..., sequence, features]`, the same on every rank. The sequence must divide by the number of ranks.
+        mesh: The one-dimensional mesh of the ranks, or None for one device.
+    """
     group, ranks, _ = locate(mesh)
     _check(x)
     check_sequence(x.shape[-2], ranks)
@@ -19,7 +24,12 @@ def split_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
 
 
 def gather_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
-    """The whole sequence, for work that every rank then does alike. Backward keeps a slice of the gradient."""
+    """The whole sequence, for work that every rank then does alike. Backward keeps a slice of the gradient.
+
+    Args:
+        x: This rank's slice, `[..., sequence / ranks, features]`.
+        mesh: The one-dimensional mesh of the ranks, or None for one device.
+    """
     group, ranks, _ = locate(mesh)
     _check(x)
     return pairs.gather(x, group, -2, x.shape[-2] * ranks)

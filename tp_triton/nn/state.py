@@ -1,6 +1,6 @@
 """Dense state in and out of sharded modules."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -82,18 +82,21 @@ def restore_transposed_entries(model: nn.Module, state: dict[str, Any], prefix: 
 
 
 def full_state_dict(module: nn.Module) -> dict[str, Any]:
-    """The dense model's state dict, on every rank. A collective. Tied weights stay one tensor."""
+    """The dense model's state dict, on every rank. A collective. Tied weights stay one tensor.
+
+    Args:
+        module: A sharded model, or any module that holds our layers.
+    """
     dense = {name: value for names, value in dense_entries(module) for name in names}
     return {name: dense[name] for name in module.state_dict(keep_vars=True)}
 
 
-def dense_entries(module: nn.Module, wanted: Container[str] | None = None) -> Iterator[tuple[list[str], Any]]:
+def dense_entries(module: nn.Module) -> Iterator[tuple[list[str], Any]]:
     """Each dense value with all its names, gathered one at a time. A collective."""
     entries = state_entries(module)  # first: FSDP2 puts its sharded parameters back when asked for its state
     splits = splits_by_id(module)
     for names, value in entries:
-        if wanted is None or any(name in wanted for name in names):
-            yield names, to_dense(value, splits.get(id(value))) if isinstance(value, Tensor) else value
+        yield names, to_dense(value, splits.get(id(value))) if isinstance(value, Tensor) else value
 
 
 def state_entries(module: nn.Module) -> list[tuple[list[str], Any]]:

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton.nn.base import Device, ShardedLayer, check_sizes
 from tp_triton.nn.dense import check_dense
 from tp_triton.ops import pairs
-from tp_triton.ops.checks import check_device, check_ids, check_sequence, check_tensor
+from tp_triton.ops.checks import check_device, check_ids, check_integers, check_sequence
 from tp_triton.ops.inputs import compare_in_debug_mode
 from tp_triton.sharding import Split, span
 
@@ -22,7 +22,19 @@ def check_embedding(name: str, embedding: nn.Embedding) -> None:
 
 
 class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
-    """Takes the same ids on every rank. To tie a head to it, set `head.weight = embedding.weight`."""
+    """An embedding whose rows are split over the ranks. It takes the same ids on all of them.
+
+    To tie a head to it, set `head.weight = embedding.weight`.
+
+    Args:
+        num_embeddings: The size of the vocabulary. It need not divide by the number of ranks.
+        embedding_dim: The size of each vector.
+        padding_idx: A row that starts as zeros and gets no gradient, as in PyTorch.
+        mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
+        sequence_parallel: Return only this rank's contiguous slice of the sequence.
+        device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
+        dtype: Of the parameters: bf16, fp16 or fp32.
+    """
 
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
@@ -51,7 +63,10 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
 
     @classmethod
     def from_dense(cls, embedding: nn.Embedding, mesh: DeviceMesh | None = None, **options: Any) -> Self:
-        """This rank's slice of `embedding`, copied. `embedding` must be the same on every rank."""
+        """A layer with a copy of this rank's rows of `embedding`, which must be the same on every rank of `mesh`.
+
+        `options` are the constructor's keywords. By default the copy has `embedding`'s device and dtype.
+        """
         check_dense("the dense layer", embedding, nn.Embedding)
         check_embedding("the dense layer", embedding)
         size, width = embedding.weight.shape
@@ -62,7 +77,8 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self._local("weight")
-        check_integers("the ids", input, weight)
+        check_integers("the ids", input)
+        check_device(input, weight, "what it indexes")
         compare_in_debug_mode(self.group, "the embedding", {"the ids": input})
         scattered = self.sequence_parallel and self.ranks > 1
         if scattered:
@@ -78,10 +94,3 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
 
     def extra_repr(self) -> str:
         return f"{nn.Embedding.extra_repr(self)}, {super().extra_repr()}"
-
-
-def check_integers(name: str, ids: Tensor, beside: Tensor) -> None:
-    check_tensor(name, ids)
-    if ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"{name} must be int64 or int32, not {ids.dtype}")
-    check_device(ids, beside, "what it indexes")

@@ -21,6 +21,12 @@ def check_tensor(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, not {'a nested one' if tensor.is_nested else tensor.layout}")
 
 
+def check_integers(name: str, tensor: Any) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"{name} must be int64 or int32, not {tensor.dtype}")
+
+
 def check_activation(activation: Any, optional: bool = False) -> None:
     if activation not in ACTIVATIONS and not (optional and activation is None):
         raise ValueError(f"unknown activation {activation!r}: choose from {ACTIVATIONS}")
@@ -81,4 +87,4 @@ def autocast(x: Tensor, parameters: flat.Named) -> tuple[Tensor, flat.Named]:
             if compute_dtype(parameter) != dtype:
                 raise TypeError(f"the input is {x.dtype}, but a parameter is {parameter.dtype}")
             tensors[place], changed = parameter.to(dtype), True
-    return cast, flat.like(parameters, tensors) if changed else parameters
+    return cast, flat.refilled(parameters, tensors) if changed else parameters

@@ -147,7 +147,14 @@ def column(x: Tensor, linears: tuple[Linear, ...], settings: Settings) -> Result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
-    """`activation(F.linear(x, weight, bias))` in one kernel, on one device."""
+    """`activation(F.linear(x, weight, bias))` in one kernel, on one device.
+
+    Args:
+        x: `[..., in_features]`.
+        weight: `[out_features, in_features]`, or `[in_features]` for a result with no last dimension.
+        bias: `[out_features]`, one number, or None.
+        activation: "gelu", "gelu_tanh", "relu" or "silu", or None.
+    """
     check_tensor("the weight", weight)
     if weight.dim() not in (1, 2):
         raise ValueError(f"the weight must be [out_features, in_features] or [in_features], not {list(weight.shape)}")

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tp_triton.comm.agreement import debugging
+from tp_triton.comm.checksums import checksum
 from tp_triton.comm.groups import link_named
-from tp_triton.comm.link import Link, checksum
+from tp_triton.comm.link import Link
 from tp_triton.compute import loss
 from tp_triton.kernels.loss import Labels
 from tp_triton.ops.checks import check_ids

@@ -54,7 +54,7 @@ def dropout(x: Tensor, p: float, group: str, rank: int, sharded: bool) -> Tensor
     check_tensor("the input", x)
     check_dtype(x)
     refuse_transforms()
-    seed = draw_seed(x.device, rank) if sharded else pairs.first_ranks(draw_seed(x.device, 0), group)
+    seed = draw_seed(x.device, rank) if sharded else pairs.from_first_rank(draw_seed(x.device, 0), group)
     return _Dropout.apply(x, seed, p)
 
 

@@ -39,7 +39,7 @@ def unflatten(kind: type[Named], leaves: Iterable[Any]) -> Named:
     return _build(kind, [*leaves][::-1])
 
 
-def like(template: Named, leaves: Iterable[Any]) -> Named:
+def refilled(template: Named, leaves: Iterable[Any]) -> Named:
     """`template` with other leaves, of which any may be None. Where it has None, so has the result."""
     return _refill(template, iter(leaves))
 

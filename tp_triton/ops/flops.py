@@ -34,7 +34,7 @@ def count(
     def backward(
         grads: Any, tensors: Sequence[Any], saved: Any, needs: Any, again: bool, *fields: Any, **_: Any
     ) -> int:
-        wanted = operands(flat.like(flat.unflatten(op.inputs, tensors), needs))
+        wanted = operands(flat.refilled(flat.unflatten(op.inputs, tensors), needs))
         return sum(flops * (recomputes + sum(pair)) for flops, pair in zip(each(tensors, fields), wanted))
 
     for name, formula in ((op.name, forward), (f"{op.name}_backward", backward)):

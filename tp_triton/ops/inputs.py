@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from tp_triton import private
 from tp_triton.comm.agreement import debugging
+from tp_triton.comm.checksums import capturing, checksum
 from tp_triton.comm.groups import link_named
-from tp_triton.comm.link import checksum
-from tp_triton.comm.peer.buffer import capturing
 from tp_triton.ops.library import register
 
 FIRST_CALLS = 3

@@ -87,7 +87,7 @@ def define(
                 forward(inputs, settings, results, saved)
             del results
         wanted = new_gradients(grads, tensors, kept, needs)
-        backward(inputs, settings, saved, grads, flat.like(inputs, _spread(wanted, needs)))
+        backward(inputs, settings, saved, grads, flat.refilled(inputs, _spread(wanted, needs)))
         return wanted
 
     def run_backward(

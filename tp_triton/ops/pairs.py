@@ -133,7 +133,7 @@ def sum_gradients(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
     return [together[place] if place in together else sum_gradient(x, group) for place, x in enumerate(tensors)]
 
 
-def first_ranks(x: Tensor, group: str) -> Tensor:
+def from_first_rank(x: Tensor, group: str) -> Tensor:
     """The first rank's `x`, which has no gradient."""
     return _op(x, "broadcast", group, -1, 0)
 

@@ -73,9 +73,7 @@ flops.count(OP, describe, lambda inputs: [(inputs.shard, inputs.linear.weight)])
 
 
 def row(shard: Tensor, linear: Linear, settings: Parallel) -> Tensor:
-    check_input(
-        shard, linear.weight.shape[1], settings.sequence_parallel, "this rank's stripe of the layer's input has"
-    )
+    check_input(shard, linear.weight.shape[1], settings.sequence_parallel, "this rank's shard of the layer's input has")
     if settings.scattered:
         check_sequence(shard.shape[-2], settings.ranks)
     return OP.apply(Inputs(*autocast(shard, linear)), settings)[0]

@@ -71,7 +71,7 @@ def _chunks(work: Work, tokens: int, chunks: int | None, profile: Profile, train
     if work.layer == "column" and not work.sequence_parallel:
         return Schedule(_cut(tokens, ()), _NOTHING_TO_HIDE)
     if chunks is not None:
-        return Schedule(_even(tokens, chunks, TILE_ROWS // slices or 1), f"chunks={chunks}")
+        return Schedule(even_sizes(tokens, chunks, slices), f"chunks={chunks}")
     if work.ranks == 1:
         return Schedule(_cut(tokens, ()), "one rank has nothing to hide")
     if tokens * slices <= TILE_ROWS:
@@ -160,8 +160,8 @@ def _cut(tokens: int, ends: Iterable[int]) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in pairwise(edges))
 
 
-def _even(tokens: int, chunks: int, tile: int) -> tuple[int, ...]:
+def even_sizes(tokens: int, chunks: int, slices: int) -> tuple[int, ...]:
     """Nearly equal pieces, of whole tiles where each piece gets at least one."""
-    chunks = min(chunks, tokens)
+    chunks, tile = min(chunks, tokens), TILE_ROWS // slices or 1
     step = tile if tokens >= tile * chunks else 1
     return _cut(tokens, (cdiv(tokens // step * i, chunks) * step for i in range(1, chunks)))

@@ -14,7 +14,7 @@ from tp_triton.schedule.work import Elementwise, Send, Step, Work
 
 
 class Span(NamedTuple):
-    lane: Literal["compute", "link"]
+    lane: Literal["compute", "link"]  # the stream. `estimate --json` prints it under this name.
     chunk: int  # -1 for work on all the tokens
     start_us: float
     end_us: float

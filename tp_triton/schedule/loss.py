@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from tp_triton.kernels.config import cdiv
-from tp_triton.schedule.chunks import TILE_ROWS
+from tp_triton.schedule.chunks import TILE_ROWS, even_sizes
 
 _LEAST_ROWS = 256  # each chunk reads the whole weight, and fewer tokens would leave its GEMMs waiting for that
 
@@ -13,14 +13,11 @@ def plan_loss(tokens: int, hidden: int, slices: int, chunks: int | None) -> tupl
 
     With as many rows as the hidden size, a chunk's logits take as much memory as the rank's weight.
     """
-    if chunks is None:
-        by_width, quarter = max(hidden, _LEAST_ROWS), cdiv(tokens * slices, 4)
-        rows = TILE_ROWS * cdiv(max(1, min(by_width, quarter)), TILE_ROWS)
-        starts = list(range(0, tokens, max(1, rows // slices)))
-        limit = "a quarter of them" if quarter < by_width else f"the hidden size or {_LEAST_ROWS}"
-        reason = f"logits for {rows} tokens at a time: {limit}, in whole tiles"
-    else:
-        count, tile = min(chunks, tokens), max(1, TILE_ROWS // slices)
-        step = tile if tokens >= tile * count else 1
-        starts, reason = [tokens // step * i // count * step for i in range(count)], f"chunks={chunks}"
-    return tuple(stop - start for start, stop in pairwise([*starts, tokens])), reason
+    if chunks is not None:
+        return even_sizes(tokens, chunks, slices), f"chunks={chunks}"
+    by_width, quarter = max(hidden, _LEAST_ROWS), cdiv(tokens * slices, 4)
+    rows = TILE_ROWS * cdiv(max(1, min(by_width, quarter)), TILE_ROWS)
+    edges = [*range(0, tokens, max(1, rows // slices)), tokens]
+    limit = "a quarter of them" if quarter < by_width else f"the hidden size or {_LEAST_ROWS}"
+    reason = f"logits for {rows} tokens at a time: {limit}, in whole tiles"
+    return tuple(stop - start for start, stop in pairwise(edges)), reason

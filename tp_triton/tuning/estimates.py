@@ -32,18 +32,18 @@ def bytes_per_layer(shard: Shard, tokens: int) -> int:
 
 def memory(shard: Shard, tokens: int) -> dict[str, int]:
     """Bytes on the fullest rank: a layer's weights, and what it keeps for backward."""
-    sizes, (q, kv, stripe), itemsize = shard.sizes, shard.widths(), shard.dtype.itemsize
+    sizes, (q, kv, inner), itemsize = shard.sizes, shard.widths(), shard.dtype.itemsize
     held_kv = (
         kv if Heads.of(sizes.heads, sizes.kv_heads, shard.ranks, 0).kv_sharded else sizes.kv_heads * sizes.head_dim
     )
-    stripes, norms = stripe * (1 + sizes.gated), 4 if sizes.branch_norms else 2
-    matrices = sizes.hidden * (2 * q + 2 * held_kv + stripes + stripe)
-    biases = (q + 2 * held_kv + stripes + 2 * sizes.hidden) * sizes.bias
+    firsts, norms = inner * (1 + sizes.gated), 4 if sizes.branch_norms else 2
+    matrices = sizes.hidden * (2 * q + 2 * held_kv + firsts + inner)
+    biases = (q + 2 * held_kv + firsts + 2 * sizes.hidden) * sizes.bias
     weights = (matrices + biases + norms * (1 + (sizes.norm == "layer")) * sizes.hidden) * itemsize
     # Each norm's input, and the two that the GEMMs read; then Q, K, V and attention's output, and the pre-activations.
     full_width, tokens = norms + 2 - (sizes.residual == "parallel"), shard.padded(tokens)
     held = tokens // shard.work("mlp").slices
-    saved = (held * full_width * sizes.hidden + tokens * (2 * q + 2 * kv + stripes)) * itemsize
+    saved = (held * full_width * sizes.hidden + tokens * (2 * q + 2 * kv + firsts)) * itemsize
     embedding = cdiv(sizes.vocab, shard.ranks) * sizes.hidden * itemsize
     return {"layer_weights": weights, "layer_saved": saved, "model_weights": sizes.layers * weights + embedding}
 
@@ -79,7 +79,7 @@ def forward(shard: Shard, tokens: int, profile: Profile) -> dict[str, Any]:
     plans = [schedule.plan(work, tokens // work.slices, shard.chunks, profile) for work in works]
     runs = [as_run(work, plan, tokens, profile) for work, plan in zip(works, plans)]
     serial = [span for own, _, machine in runs for span in cost.timeline(own, (tokens,), machine)]
-    busy = {lane: sum(s.end_us - s.start_us for s in serial if s.lane == lane) for lane in ("compute", "link")}
+    busy = {name: sum(s.end_us - s.start_us for s in serial if s.lane == name) for name in ("compute", "link")}
     spans: list[cost.Span] = []
     for run in runs[1:]:
         start = max((span.end_us for span in spans), default=0.0)

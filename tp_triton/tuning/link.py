@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton.comm.agreement import exchange
+from tp_triton.comm.agreement import describe, exchange
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule.profiles import Curve, Profile
@@ -68,7 +68,7 @@ def _time_schedules(
             with unplugged(ranks, rank, profile) as silent:
                 timer(shard.call(layer, inputs, silent))
         except Exception as error:
-            failure = f"rank {mesh.get_rank()} raised {type(error).__name__}: {error}"
+            failure = f"rank {mesh.get_rank()} raised {describe(error)}"
         if failed := [theirs for theirs in exchange(mesh.get_group(), failure, "a schedule's trial") if theirs]:
             failures[str(list(sizes))] = failed[0]
             continue

@@ -90,7 +90,7 @@ class Shard(NamedTuple):
         return "qkv" if self.sizes.fused_qkv else "column", *rest
 
     def widths(self, rank: int = 0) -> tuple[int, int, int]:
-        """Of a rank's queries, its keys and its MLP stripe. Rank 0's are those that a schedule goes by."""
+        """Of a rank's queries, its keys and its MLP. Rank 0's are those that a schedule goes by."""
         sizes = self.sizes
         heads = Heads.of(sizes.heads, sizes.kv_heads, self.ranks, rank)
         q, kv = (heads.q_stop - heads.q_start) * sizes.head_dim, (heads.kv_stop - heads.kv_start) * sizes.head_dim

@@ -26,7 +26,7 @@ def samples_us(call: Call, device: torch.device | str, repeats: int = 20, graph:
     On CUDA: device time between events, after a warm-up, each call starting from a cold L2 cache. With `graph`, the
     call is captured once and replayed, which keeps the host's launch cost out, and the graph is freed before this
     returns or raises. Without, each call starts on an idle card, so its time includes the wait for the host's launches.
-    On the CPU: the wall clock, after one warm-up. That is for rehearsals, and says nothing about a GPU.
+    On the CPU: the wall clock, after one warm-up. That is for dry runs, and says nothing about a GPU.
     """
     device = torch.device(device)
     if device.type != "cuda":

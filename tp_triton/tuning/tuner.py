@@ -69,11 +69,11 @@ def tune(
 ) -> list[dict[str, Any]]:
     """Tunes the shard's GEMMs but for the keys in `skip`, storing each as it is done. Returns a row for each.
 
-    `timer` is given each `Trial`. On the CPU, under Triton's interpreter, this is a rehearsal.
+    `timer` is given each `Trial`. On the CPU, under Triton's interpreter, this is a dry run.
     """
     device = torch.device(device)
     if (device.type == "cpu") != INTERPRETED:
-        raise ValueError("tuning runs on a GPU without TRITON_INTERPRET, and rehearses on the CPU with it")
+        raise ValueError("tuning runs on a GPU without TRITON_INTERPRET, or as a dry run on the CPU with it")
     card, timer = card_of(device), timer or partial(time_us, device=device)
     found = problems(shard, tokens, card, profile or machine.expected_profile(device, shard.ranks))
     todo = {key: trial for key, trial in found.items() if key not in skip}

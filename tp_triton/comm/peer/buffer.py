@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tp_triton.comm.checksums import capturing
 from tp_triton.comm.peer.memory import Memory
 from tp_triton.kernels import barrier, exchange, launcher
 from tp_triton.kernels.device import launching_on
@@ -27,10 +28,6 @@ def suits(kind: str, nbytes: int, dtype: torch.dtype, ranks: int) -> bool:
     """Whether the kernel can carry such a message. The slices of a half must be whole vectors."""
     whole = kind == "all_reduce" or nbytes % (ranks * VECTOR_BYTES) == 0
     return nbytes > 0 and whole and kind in exchange.KINDS and dtype in exchange.DTYPES
-
-
-def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _in_vectors(tensor: Tensor) -> bool:

@@ -27,10 +27,14 @@ _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?
 
 
 def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
-    """Fills a sharded model, on the meta device or not, from a hub name, a folder or a safetensors file.
+    """Reads this rank's slices of a checkpoint into a sharded model, and returns the model.
 
     Every rank calls it. Values take the model's dtypes, and ties stay. A task head or a LoRA adapter that the
     checkpoint lacks is initialised; anything else that it lacks raises ValueError before the model is touched.
+
+    Args:
+        model: One that `parallelize` has sharded. It may be on the meta device.
+        source: A hub name, a folder with safetensors files, or one such file.
     """
     location = locate_checkpoint(source)
     Loading(model, source, location, read_index(location)).carry_out()

@@ -26,10 +26,14 @@ _ONE_FILE = 2**62  # bytes
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
     """Writes what the dense model's `save_pretrained` would; for a peft model, its adapters. A collective.
 
-    `max_shard_size` is the most that one file of weights holds, in bytes or as a string such as "500MB". The first
-    rank of the mesh writes, and holds one file's weights in host memory at a time. If it fails, every rank raises
-    OSError, and a checkpoint that was in `folder` is still whole. A kill may leave a folder that does not load, but
-    never a mix of two checkpoints. Other files there are left alone.
+    The first rank of the mesh writes, and holds one file's weights in host memory at a time. If it fails, every rank
+    raises OSError, and a checkpoint that was in `folder` is still whole. A kill may leave a folder that does not load,
+    but never a mix of two checkpoints.
+
+    Args:
+        model: A Hugging Face or peft model that `parallelize` has sharded.
+        folder: Where to write. It is made if need be, and other files there are left alone.
+        max_shard_size: The most that one file of weights holds, in bytes or as a string such as "500MB".
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     _check(model, max_shard_size)

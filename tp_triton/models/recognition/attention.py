@@ -9,7 +9,7 @@ from tp_triton.models import families
 from tp_triton.models.plan import Attention, join
 from tp_triton.models.recognition.graphs import rates_of
 from tp_triton.models.recognition.mlp import part_of
-from tp_triton.models.styles.attention import head_counts
+from tp_triton.models.styles.attention import counts_heads, head_counts
 from tp_triton.models.styles.linear import features_of
 from tp_triton.models.tracing import arguments_of, attributes_read
 
@@ -28,7 +28,7 @@ def styles_of(model: nn.Module, name: str) -> list[Attention]:
     widths, width, usual = [features(key)[1] for key in qkv], features(out)[0], qkv[-1] in families.INTERLEAVED
     latent = families.LATENT if features(families.LATENT) else None
     sizes = [key for key in families.HEAD_DIMS[:: -1 if latent else 1] if type(getattr(module, key, None)) is int]
-    numbers = [value for key, value in vars(module).items() if _counts_heads(key, value)]
+    numbers = [value for key, value in vars(module).items() if counts_heads(key, value)]
     size = getattr(module, sizes[0]) if sizes else width // max(numbers) if numbers else 0
     if not size or (found := head_counts(widths, width, size, usual)) is None or (len(qkv) == 1 and found[1] == 1):
         return []
@@ -50,10 +50,6 @@ def styles_of(model: nn.Module, name: str) -> list[Attention]:
     return styles
 
 
-def _counts_heads(key: str, value: Any) -> bool:
-    return type(value) is int and "head" in key and not any(word in key for word in ("dim", "size", "width"))
-
-
 def _counts(module: Any, count: int, kv_count: int, width: int) -> dict[str, str]:
     read, values = attributes_read(module), dict(vars(module))
     values |= {".".join(path): part_of(module, ".".join(path)) for path in read if path[:-1] == ("config",)}
@@ -61,7 +57,7 @@ def _counts(module: Any, count: int, kv_count: int, width: int) -> dict[str, str
     for key, value in values.items():
         if key in families.GROUP_COUNTS:
             found[key] = "groups"
-        elif _counts_heads(key, value) and value in (count, kv_count):
+        elif counts_heads(key, value) and value in (count, kv_count):
             found[key] = "kv_heads" if value != count or "kv" in key or "key" in key else "heads"
         elif key in families.WIDTHS and value == width and (key,) in read:
             found[key] = "width"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_triton.models.plan import Attention
-from tp_triton.models.runtime.layers import STRIPES, Projection
+from tp_triton.models.runtime.layers import SHARDS, Projection
 from tp_triton.models.runtime.mixins import View, find
 from tp_triton.models.runtime.seeds import drops
 from tp_triton.nn.fusion import Part, may_fuse
@@ -21,7 +21,7 @@ class HeadShare(NamedTuple):
     heads: int  # of all ranks
     first: int  # of those that this one holds
     held: int
-    dealt: int  # how many go to a rank together
+    together: int  # how many go to a rank together
     cached: int  # the heads of this rank's cached keys, or 0 if the cache has another layout
     style: Attention
     known: bool  # written for transformers: it does not write to its input, and returns its weights last
@@ -43,14 +43,14 @@ class ShardedAttention(nn.Module):
         first = share.arguments[0] if share.arguments else "hidden_states"
         x = args[0] if args else given.get(first)
         changed: dict[str, Any] = {}
-        stripes: list[tuple[Projection, Tensor]] = []
+        shards: list[tuple[Projection, Tensor]] = []
         if tp_stand_ins is None and isinstance(x, Tensor):
-            # One op for Q, K and V has one backward all-reduce. A projection of anything else finds no stripes on it.
+            # One op for Q, K and V has one backward all-reduce. A projection of anything else finds no shards on it.
             if layers := self.tp_shared_layers(x, given):
-                stripes += zip(layers, project(x, layers))
+                shards += zip(layers, project(x, layers))
                 names, x = [first, *[name for name, value in given.items() if value is x]], x.view_as(x)
                 changed.update({name: x for name in names})
-                setattr(x, STRIPES, stripes)
+                setattr(x, SHARDS, shards)
             if share.width:
                 tp_stand_ins = {name: partial(ready, find(self, name)(x)) for name in share.style.qkv}
                 changed[first] = x.new_empty(()).expand(*x.shape[:-1], share.width)
@@ -65,7 +65,7 @@ class ShardedAttention(nn.Module):
             out = self.tp_with_own_seed(dense, self.tp_out[0], args, kwargs | changed)
         else:
             out = dense(*args, **kwargs | changed)
-        stripes.clear()  # `x` may be saved for backward, and must not keep them
+        shards.clear()  # `x` may be saved for backward, and must not keep them
         if share.known and isinstance(out, tuple | list) and (given.get("output_attentions") or _recording()):
             maps = [place for place, y in enumerate(out) if place and isinstance(y, Tensor) and y.dim() == 4]
             return type(out)([all_heads(y, share) if [place] == maps[-1:] else y for place, y in enumerate(out)])
@@ -106,12 +106,12 @@ def own_heads(mask: Tensor, share: HeadShare, flat: bool = False) -> Tensor:
         return mask
     if mask.shape[1] != share.heads:
         raise ValueError(f"an attention mask of shape {list(mask.shape)} does not fit {share.heads} heads")
-    return mask.narrow(1, share.first, share.held) if share.held else mask[:, : share.dealt]
+    return mask.narrow(1, share.first, share.held) if share.held else mask[:, : share.together]
 
 
 def all_heads(weights: Tensor, share: HeadShare) -> Tensor:
-    own = weights[:, : share.held].unflatten(1, (share.held // share.dealt, share.dealt))
-    return pairs.gather(own, share.group, 1 - own.dim(), share.heads // share.dealt).flatten(1, 2)
+    own = weights[:, : share.held].unflatten(1, (share.held // share.together, share.together))
+    return pairs.gather(own, share.group, 1 - own.dim(), share.heads // share.together).flatten(1, 2)
 
 
 def _recording() -> bool:

@@ -11,7 +11,7 @@ from tp_triton.models.runtime.attention import ready
 from tp_triton.models.runtime.seeds import drops
 from tp_triton.models.runtime.sequence import FSDP, RECORDING, Batch
 from tp_triton.models.runtime.steps import Steps, base_of
-from tp_triton.nn.fusion import Part, obstacle, unless
+from tp_triton.nn.fusion import Part, fuses_unless, obstacle
 from tp_triton.ops import pairs
 
 
@@ -44,7 +44,7 @@ class BlockLayer(nn.Module):
         x, parts = named.pop(self.tp_arguments[0]), dict(self.named_modules(remove_duplicate=False))
         given_slice, gives_slice = tp_batch is not None and x.dim() == 2, tp_batch is not None and not self.tp_last
         batch = tp_batch if tp_batch and given_slice else Batch(x.shape[0], x.shape[1])
-        if not unless("layer", self.tp_obstacle(parts, named, given_slice or x.dim() == 3)):
+        if not fuses_unless("layer", self.tp_obstacle(parts, named, given_slice or x.dim() == 3)):
             x = self.tp_gathered(x, batch) if given_slice else x
             args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {self.tp_arguments[0]: x})
             y = super().forward(*args, **kwargs)
@@ -99,7 +99,7 @@ class BlockLayer(nn.Module):
         attended = self.tp_attend(steps, normed, named, scattered)
         del normed
         activation, scale = parts[layer.mlp].tp_activation[1], float(getattr(self, layer.scale)) if layer.scale else 1.0
-        if unless("block", self.tp_interruption(steps)):
+        if fuses_unless("block", self.tp_interruption(steps)):
             later = (layer.mlp_norm, layer.after_attention, layer.after_mlp)
             return steps.block((names.out, *names.mlp), later, activation, scale, x, attended)
 

@@ -16,7 +16,7 @@ from tp_triton.nn.vocabulary import VocabParallelEmbedding
 from tp_triton.ops.tensors import Linear
 from tp_triton.sharding import Split
 
-STRIPES = "tp_triton_stripes"  # on attention's input: pairs of a projection and its result, computed together
+SHARDS = "tp_triton_shards"  # on attention's input: pairs of a projection and its result, computed together
 
 
 class Projection(HeadsIn):
@@ -54,21 +54,19 @@ class Projection(HeadsIn):
         return super()._width() * self.parts
 
     def forward(self, input: Tensor) -> Tensor:
-        ready = (
-            [stripe for layer, stripe in getattr(input, STRIPES) if layer is self] if hasattr(input, STRIPES) else []
-        )
-        (stripe,) = ready or project(input, [self])
-        return self.for_attention(stripe)
+        ready = [shard for layer, shard in getattr(input, SHARDS) if layer is self] if hasattr(input, SHARDS) else []
+        (shard,) = ready or project(input, [self])
+        return self.for_attention(shard)
 
-    def for_attention(self, stripe: Tensor) -> Tensor:
-        if not stripe.shape[-1]:
-            return F.pad(stripe, (0, self.parts * self.head_dim))
+    def for_attention(self, shard: Tensor) -> Tensor:
+        if not shard.shape[-1]:
+            return F.pad(shard, (0, self.parts * self.head_dim))
         if self.sections:
-            parts = stripe.unflatten(-1, (-1, self.head_dim)).split(list(self.sections), -1)
+            parts = shard.unflatten(-1, (-1, self.head_dim)).split(list(self.sections), -1)
             return torch.cat([part.flatten(-2) for part in parts], -1)
         if self.serves is None:
-            return stripe
-        return self.serves.match(stripe.unflatten(-1, (-1, self.head_dim)), -2).flatten(-2)
+            return shard
+        return self.serves.match(shard.unflatten(-1, (-1, self.head_dim)), -2).flatten(-2)
 
 
 class OutProjection(HeadsOut):

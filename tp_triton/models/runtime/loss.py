@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tp_triton.models.runtime.mixins import View
 from tp_triton.models.runtime.sequence import FSDP
-from tp_triton.nn.fusion import Part, obstacle, unless
+from tp_triton.nn.fusion import Part, fuses_unless, obstacle
 from tp_triton.nn.linear import ColumnParallelLinear
 from tp_triton.nn.loss import inside_head
 
@@ -53,7 +53,7 @@ class FusedLoss(nn.Module):
         def loss(logits: Tensor, labels: Tensor, vocab_size: int = 0, **options: Any) -> Tensor:
             return self.tp_loss(hidden[0], labels, **options)
 
-        if unless("head and loss", self.tp_loss_obstacle()):
+        if fuses_unless("head and loss", self.tp_loss_obstacle()):
             view = View(self, {self.tp_head: head, "loss_function": loss})
             out = self.tp_model_class.forward(view, *args, **kwargs)
         else:

@@ -10,7 +10,7 @@ from tp_triton.models.runtime.layers import PackedColumn, halves
 from tp_triton.models.runtime.mixins import find
 from tp_triton.models.runtime.norms import add_and_normalise
 from tp_triton.models.runtime.seeds import drops
-from tp_triton.nn.fusion import Part, obstacle, unless
+from tp_triton.nn.fusion import Part, fuses_unless, obstacle
 from tp_triton.nn.mlp import mlp_parts, mlp_tensors
 from tp_triton.ops import mlp, tensors
 from tp_triton.ops.parallel import Parallel
@@ -38,7 +38,7 @@ class FusedForward(nn.Module):
             reason = reason or (f"{name} is on" if drops(self, name) else None)
         if reason is None and layers[0].weight.dtype != layers[-1].weight.dtype:
             reason = f"{names[0]} and {names[-1]} differ in dtype"
-        return layers if unless("mlp", reason) else []
+        return layers if fuses_unless("mlp", reason) else []
 
     def tp_compute(self, x: Tensor, layers: list[Any], summed: bool = True) -> Tensor:
         """Unless `summed`, the result is this rank's term of the sum, and so is the gradient that it gives `x`."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tp_triton.models.runtime.replicated import HeadSlice, ReplicatedLeaf
-from tp_triton.nn.fusion import Part, may_fuse, unless
+from tp_triton.nn.fusion import Part, fuses_unless, may_fuse
 from tp_triton.ops import norm, pairs
 from tp_triton.ops.add_norm import add_norm
 from tp_triton.ops.tensors import Norm
@@ -41,7 +41,7 @@ class FusedNorm(ReplicatedLeaf):
     tp_group: str
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or not unless("norm", self.tp_obstacle()):
+        if kwargs or len(args) != 1 or not fuses_unless("norm", self.tp_obstacle()):
             return super().forward(*args, **kwargs)
         weight, bias = self.tp_tensors()
         weights = Norm(self.tp_local(weight), None if bias is None else self.tp_local(bias))
@@ -89,7 +89,7 @@ class WideNorm(ReplicatedLeaf):
 def add_and_normalise(module: Any, x: Tensor, branch: Tensor) -> Tensor:
     """`module(x + branch)`."""
     reason = module.tp_obstacle() if isinstance(module, FusedNorm) else f"the norm is a {type(module).__name__}"
-    if not (unless("add and norm", reason) and may_fuse("add and norm", [Part("the norm", module)], None)):
+    if not (fuses_unless("add and norm", reason) and may_fuse("add and norm", [Part("the norm", module)], None)):
         return module(x + branch)
     dtype = module.tp_dtype(torch.promote_types(x.dtype, branch.dtype), x.device)
     return add_norm(x, branch, module.tp_tensors(), module.tp_settings(dtype))[0]

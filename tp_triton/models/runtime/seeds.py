@@ -82,7 +82,7 @@ class EndsOwnSeed(nn.Module):
 
 def begin_shared(group: str, device: torch.device) -> list[Callable[[], Any]]:
     """Gives every rank's generators a seed of the first rank's. Returns what puts them back. A collective."""
-    seed = pairs.first_ranks(draw_seed("cpu", 0).to(device), group).cpu()
+    seed = pairs.from_first_rank(draw_seed("cpu", 0).to(device), group).cpu()
     restores = [reseed(each, seed) for each in {device, torch.device("cpu")}]
     state = np.random.get_state()  # transformers' audio models mask their input with NumPy
     np.random.seed(int(seed) % 2**32)

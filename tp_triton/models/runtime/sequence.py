@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tp_triton import private
 from tp_triton.models.runtime.mixins import find
-from tp_triton.nn.fusion import unless
+from tp_triton.nn.fusion import fuses_unless
 
 # Libraries whose hooks on a layer, or on its attention, mind neither slices nor the block op.
 RECORDING, FSDP = "transformers.utils.output_capturing", "torch.distributed.fsdp"
@@ -47,7 +47,7 @@ class SequenceParallel(nn.Module):
             [*ids.shape] if isinstance(ids, Tensor) else [*embedded.shape[:-1]] if isinstance(embedded, Tensor) else []
         )
         long = self.tp_layers and len(shape) > 1 and shape[-1] > 1
-        if long and unless("slices between layers", self.tp_needs_whole(kwargs)):
+        if long and fuses_unless("slices between layers", self.tp_needs_whole(kwargs)):
             kwargs = kwargs | {"tp_batch": Batch(prod(shape[:-1]), shape[-1])}
         return super().forward(*args, **kwargs)
 

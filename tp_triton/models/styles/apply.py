@@ -27,5 +27,5 @@ _WORDS = {
     "experts": experts.shard,
     "mlp": mlp.shard_stock,
     "row": linear.row,
-    "stripe_dropout": linear.stripe_dropout,
+    "shard_dropout": linear.shard_dropout,
 }

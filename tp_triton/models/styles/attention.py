@@ -11,7 +11,7 @@ from tp_triton.models.runtime import seeds
 from tp_triton.models.runtime.attention import HeadShare, LocalConfig, ShardedAttention, SharedKey
 from tp_triton.models.runtime.layers import OutProjection, Projection
 from tp_triton.models.styles import head_parameters, linear
-from tp_triton.models.styles.dealing import Dealing
+from tp_triton.models.styles.assignment import HeadAssignment
 from tp_triton.models.styles.input_width import takes_width_from_input
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.tracing import arguments_of
@@ -27,10 +27,12 @@ def shard(surgery: Surgery, name: str, style: Attention) -> None:
             f"{name} projects to {widths} features and back from {width}, which are not Q, K and V in heads of {size}"
         )
     count, kv_count = found
-    dealing = Dealing(count, kv_count, count // kv_count if len(paths) == 1 else 1, surgery.ranks, surgery.rank)
-    for path, layout in zip(paths, _layouts(widths, dealing, size, style.interleaved)):
+    assignment = HeadAssignment(
+        count, kv_count, count // kv_count if len(paths) == 1 else 1, surgery.ranks, surgery.rank
+    )
+    for path, layout in zip(paths, _layouts(widths, assignment, size, style.interleaved)):
         linear.replace(surgery, path, partial(Projection, **layout))
-    units = count // dealing.together
+    units = count // assignment.together
     row = linear.replace(surgery, out, partial(OutProjection, units, width // units), row=True)
     for gate in (join(name, key) for key in style.gates):
         if (features := linear.features(surgery, gate)[1]) % count:
@@ -42,16 +44,16 @@ def shard(surgery: Surgery, name: str, style: Attention) -> None:
     for key in style.dropout:
         if isinstance(surgery.get(join(name, key)), nn.Dropout):
             surgery.kept.add(join(name, key))
-    head_parameters.share(surgery, name, style, dealing, size)
+    head_parameters.share(surgery, name, style, assignment, size)
 
-    counts = _local_counts(name, module, style, dealing, width // count)
-    known, own = families.is_builtin(module) or surgery.is_verified(name), dealing.heads()
+    counts = _local_counts(name, module, style, assignment, width // count)
+    known, own = families.is_builtin(module) or surgery.is_verified(name), assignment.heads()
     narrows = not known and linear.features(surgery, paths[0])[0] == width
     narrows = narrows and takes_width_from_input(module, style, count)
     share = HeadShare(
-        surgery.group, count, own.q_start, own.q_stop - own.q_start, dealing.together,
-        cached=0 if style.latent else len(dealing.keys()), style=style, known=known,
-        arguments=tuple(arguments_of(module)), width=len(dealing.queries()) * width // count * narrows,
+        surgery.group, count, own.q_start, own.q_stop - own.q_start, assignment.together,
+        cached=0 if style.latent else len(assignment.keys()), style=style, known=known,
+        arguments=tuple(arguments_of(module)), width=len(assignment.queries()) * width // count * narrows,
     )  # fmt: skip
     surgery.mix_in(
         name, ShardedAttention, tp_share=share, tp_attention_class=type(module), tp_out=[surgery.layers[row]],
@@ -89,28 +91,34 @@ def head_counts(widths: list[int], width: int, size: int, interleaved: bool) -> 
     return (count, kv_count) if fits and count >= kv_count > 0 and count % kv_count == 0 else None
 
 
-def _layouts(widths: list[int], dealing: Dealing, size: int, interleaved: bool) -> list[dict[str, Any]]:
+def _layouts(widths: list[int], assignment: HeadAssignment, size: int, interleaved: bool) -> list[dict[str, Any]]:
     """For each projection, `Projection`'s keywords."""
-    count, kv_count = dealing.query_count, dealing.kv_count
+    count, kv_count = assignment.query_count, assignment.kv_count
     queries = dict(heads=count, head_dim=widths[0] // count)
     if len(widths) == 3:
-        return [queries, *(dict(heads=kv_count, head_dim=w // kv_count, serves=dealing.heads()) for w in widths[1:])]
+        return [queries, *(dict(heads=kv_count, head_dim=w // kv_count, serves=assignment.heads()) for w in widths[1:])]
     last: dict[str, Any] = dict(heads=kv_count, head_dim=widths[-1] // kv_count)
     if not interleaved and count == kv_count:
         last = dict(heads=count, head_dim=size, parts=widths[-1] // (count * size))
     elif not interleaved:
-        last["sections"] = (dealing.together * size, size, size)
+        last["sections"] = (assignment.together * size, size, size)
     return [queries, last] if len(widths) == 2 else [last]
 
 
-def _local_counts(name: str, module: nn.Module, style: Attention, dealing: Dealing, size: int) -> dict[str, Any]:
+def counts_heads(key: str, value: Any) -> bool:
+    """Whether an attribute looks like a number of heads."""
+    return type(value) is int and "head" in key and not any(word in key for word in ("dim", "size", "width"))
+
+
+def _local_counts(
+    name: str, module: nn.Module, style: Attention, assignment: HeadAssignment, size: int
+) -> dict[str, Any]:
     """A forward that still went by the whole head count could cut this rank's heads smaller, with no error."""
     for key, value in vars(module).items():
-        counts_heads = "head" in key and not any(word in key for word in ("dim", "size", "width"))
-        whole = type(value) is int and value in (dealing.query_count, dealing.kv_count)
-        if counts_heads and whole and key not in (*style.counts, style.head_dim):
+        whole = counts_heads(key, value) and value in (assignment.query_count, assignment.kv_count)
+        if whole and key not in (*style.counts, style.head_dim):
             raise ValueError(f"{join(name, key)}={value} looks like a head count: list it in the plan's 'counts'")
-    queries, keys = len(dealing.queries()), len(dealing.keys())
+    queries, keys = len(assignment.queries()), len(assignment.keys())
     local = dict(zip(COUNTS, (queries, keys, queries // keys, queries * size)))
     own: dict[str, Any] = {}
     of_config: dict[str, int] = {}

@@ -52,7 +52,7 @@ def replace(surgery: Surgery, name: str, make: Callable[..., nn.Module], row: bo
         names = [f"{name}.base_layer", *(f"{name}.lora_{'A' if row else 'B'}.{key}" for key in layer.lora_A)]
         for key, dropout in layer.lora_dropout.items():
             if row and type(dropout) is nn.Dropout:
-                stripe_dropout(surgery, f"{name}.lora_dropout.{key}")
+                shard_dropout(surgery, f"{name}.lora_dropout.{key}")
     for path in names:
         whole, bias = features(surgery, path)[row], surgery.get(path).bias is not None
         surgery.replace(path, make(whole, bias=bias, device="meta", mesh=surgery.mesh))
@@ -67,7 +67,7 @@ def row(surgery: Surgery, name: str) -> str:
     return replace(surgery, name, partial(RowParallelLinear, features(surgery, name)[0]), row=True)
 
 
-def stripe_dropout(surgery: Surgery, name: str) -> None:
+def shard_dropout(surgery: Surgery, name: str) -> None:
     require(name, module := surgery.get(name), nn.Dropout)
     surgery.replace(name, ModelDropout(module.p, mesh=surgery.mesh, sharded=True))
 

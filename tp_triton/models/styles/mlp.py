@@ -57,7 +57,7 @@ def shard(surgery: Surgery, name: str, style: MLP) -> None:
     row = linear.row(surgery, out)
     for key in style.dropout:
         if isinstance(surgery.get(join(name, key)), nn.Module):
-            linear.stripe_dropout(surgery, join(name, key))
+            linear.shard_dropout(surgery, join(name, key))
     if any(isinstance(rate := surgery.get(join(name, key)), int | float) and rate for key in style.dropout):
         _own_seed(surgery, firsts, row)
     if activation and not style.inline and shapes[columns[0]][0] == outer:  # as the fused op needs

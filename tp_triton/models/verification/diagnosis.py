@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tp_triton.comm.agreement import describe
 from tp_triton.models.plan import join
 from tp_triton.models.runtime.attention import ShardedAttention
 from tp_triton.models.runtime.block import BlockLayer
 from tp_triton.models.runtime.layers import OutProjection
 from tp_triton.models.runtime.mlp import FusedForward
 from tp_triton.models.verification import compare
-from tp_triton.models.verification.ranks import Ranks, describe
+from tp_triton.models.verification.ranks import Ranks
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
 from tp_triton.sharding import local
 

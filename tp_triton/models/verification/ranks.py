@@ -1,6 +1,5 @@
 """Running code that may fail on some ranks only, without leaving the others in a collective."""
 
-import textwrap
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -22,10 +21,6 @@ class _Alone(SilentLink):
             out.zero_()
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
-
-
 class Ranks:
     def __init__(self, mesh: DeviceMesh | None) -> None:
         self.mesh, (self.group, self.count, self.rank) = mesh, locate(mesh)
@@ -40,7 +35,7 @@ class Ranks:
             return [value]
         return agreement.exchange(self.mesh.get_group(), value, "the comparison with the dense model")
 
-    def first_failure(self, work: Callable[[], Any], explain: Callable[[Exception], Any] = describe) -> Any:
+    def first_failure(self, work: Callable[[], Any], explain: Callable[[Exception], Any] = agreement.describe) -> Any:
         """Runs `work` with nothing sent, so that its sums are wrong. Returns the first rank's failure, or None."""
         failure, alone = None, _Alone(self.rank, self.count, replace(self.link.profile, peer=None))
         try:

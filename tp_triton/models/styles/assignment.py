@@ -8,7 +8,7 @@ from tp_triton.nn.heads import Heads
 from tp_triton.sharding import span
 
 
-class Dealing(NamedTuple):
+class HeadAssignment(NamedTuple):
     query_count: int
     kv_count: int
     together: int  # query heads that go to one rank: those of a KV head, if one layer computes Q, K and V
