@@ -1,4 +1,4 @@
-"""The steps of the GPU pass that are whole commands."""
+"""The steps of `gpu_pass` that are whole commands."""
 
 import sys
 from collections.abc import Mapping, Sequence

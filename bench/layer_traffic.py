@@ -151,19 +151,23 @@ def _mib(launches: list[Any]) -> str:
     return f"{sum(nbytes for _, nbytes in launches) / 2**20:,.0f}"
 
 
-def table(rows: list[Row]) -> str:
+def totals(rows: list[Row]) -> str:
     header = ("pass", "our launches", "target", "DTensor TP's", "ours move, MiB", "DTensor TP's move, MiB")
     lines = []
     for row in rows:
         ours, theirs, target = row["ours"], row["dtensor"], (TARGETS | MODEL_TARGETS)[row["case"]]
         verdict = f"at most {target}: {'met' if len(ours) <= target else 'missed'}"
         lines.append((row["case"], len(ours), verdict, len(theirs), _mib(ours), _mib(theirs)))
+    return results.table(header, lines)
+
+
+def table(rows: list[Row]) -> str:
     lists = [
         (row["case"], who, ", ".join(f"{launch[0]} {_mib([launch])}" for launch in row[key]))
         for row in rows
         for key, who in (("ours", "ours"), ("dtensor", "DTensor TP"))
     ]
-    return f"{results.table(header, lines)}\n\n{results.table(('pass', 'layer', 'each launch, and its MiB'), lists)}"
+    return f"{totals(rows)}\n\n{results.table(('pass', 'layer', 'each launch, and its MiB'), lists)}"
 
 
 def main() -> None:

@@ -2,22 +2,33 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from bench.results import Row
 from bench.summary import speedup
 
 
+def figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure  # only the plots need it
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def save(drawn: Any, path: Path) -> None:
+    import matplotlib
+
+    path.parent.mkdir(exist_ok=True)
+    with matplotlib.rc_context({"svg.hashsalt": "tp-triton", "svg.fonttype": "none"}):
+        drawn.savefig(path, metadata={"Date": None, "Creator": None})
+
+
 def speedups(path: Path, title: str, rows: Sequence[Row]) -> None:
     """A line for each case. A GEMM's name holds its sizes, so those are points, by layout."""
-    import matplotlib  # only the plots need it
-    from matplotlib.figure import Figure
-
     series: dict[str, list[tuple[int, float]]] = {}
     for row in rows:
         name = row["case"].split()[-1] if row["suite"] == "gemm" else row["case"]
         series.setdefault(name, []).append((row["tokens"], speedup(row)))
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
-    axes = figure.subplots()
+    axes = (drawn := figure(8, 3.8)).subplots()
     for place, (name, points) in enumerate(series.items()):
         style = "" if rows[0]["suite"] == "gemm" else "-" if place < 10 else "--"  # the colours repeat after ten
         axes.plot(*zip(*sorted(points)), "o" + style, markersize=4, label=name)
@@ -26,8 +37,6 @@ def speedups(path: Path, title: str, rows: Sequence[Row]) -> None:
     counts = sorted({row["tokens"] for row in rows})
     axes.set_xticks(counts, [str(count) for count in counts])
     axes.set(xlabel="tokens", ylabel="speed-up")
-    figure.suptitle(title, fontsize="medium", parse_math=False)
-    figure.legend(loc="outside right center", fontsize="small", frameon=False)
-    path.parent.mkdir(exist_ok=True)
-    with matplotlib.rc_context({"svg.hashsalt": "tp-triton", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    drawn.suptitle(title, fontsize="medium", parse_math=False)
+    drawn.legend(loc="outside right center", fontsize="small", frameon=False)
+    save(drawn, path)

@@ -1,4 +1,4 @@
-"""Which steps of the GPU pass are left, which goes next, and for how long. It outlasts a run, in the result file."""
+"""Which steps of `gpu_pass` are left, which goes next, and for how long. It outlasts a run, in the result file."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

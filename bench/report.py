@@ -1,4 +1,4 @@
-"""Files new results in bench/results, and from all that is there rewrites docs/performance.md's tables and plots."""
+"""Files new results in bench/results, and from all that is there rewrites docs/performance.md's tables and the plots."""
 
 import argparse
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bench import host_time, layer_traffic, plots, results, summary
+from bench import host_time, layer_traffic, pictures, plots, results, summary
 from bench.results import Row
 from bench.shapes import FULL, HEADLINE
 from tp_triton.models.sizes import Sizes
@@ -77,7 +77,7 @@ def gpu(folder: Path, page: Path) -> Iterator[str]:
     for document in documents:
         device, rows = document["device"], document["rows"]
         yield from (f"### {device}", _origin("Measured on", document))
-        if "checks" in document:  # from the pass, which the targets are for
+        if "checks" in document:  # from `gpu_pass`, which the targets are for
             yield from (summary.targets(rows), summary.checks(document["checks"]))
         for suite in dict.fromkeys(row["suite"] for row in rows):
             title, plot = _TITLES.get(suite, suite), f"plots/{Path(results.file_name(document)).stem}-{suite}.svg"
@@ -145,7 +145,7 @@ def host(folder: Path, page: Path) -> Iterator[str]:
 
 def traffic(folder: Path, page: Path) -> Iterator[str]:
     for document in _documents(folder / _FOLDERS["layer-traffic"], results.MODELS):
-        yield from (_origin("Counted on", document), layer_traffic.table(document["rows"]))
+        yield from (_origin("Counted on", document), layer_traffic.totals(document["rows"]))
 
 
 def compiler(folder: Path, page: Path) -> Iterator[str]:
@@ -183,6 +183,7 @@ def main() -> None:
     folder, page = results.ROOT / "bench/results", results.ROOT / "docs/performance.md"
     file_results(parser.parse_args().files, folder)
     rewrite(folder, page)
+    pictures.draw(page.parent / "plots")
     print(f"Rewrote {page}")
 
 

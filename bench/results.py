@@ -51,7 +51,7 @@ def put(rows: list[Row], row: Row) -> None:
 
 
 def failed(outcome: Row) -> bool:
-    """Of a step of the GPU pass. Running out of time is no failure, short of the step's own limit."""
+    """Of a step of `gpu_pass`. Running out of time is no failure, short of the step's own limit."""
     return "fault" in outcome and not outcome.get("cut_off")
 
 

@@ -1,4 +1,4 @@
-"""The steps of the GPU pass, most important first, and the time that each may take."""
+"""The steps of `gpu_pass`, most important first, and the time that each may take."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""The GPU pass's tuning: what `tp-triton tune` does, for the chunks that the emulated link's profile leads to."""
+"""`gpu_pass`'s tuning: what `tp-triton tune` does, for the chunks that the emulated link's profile leads to."""
 
 from collections.abc import Iterator
 from functools import partial

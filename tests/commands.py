@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from hypothesis import settings
 
 from tests import ranks
 
@@ -68,7 +69,7 @@ def forked(function, count):
                 process.start()
                 processes.append(process)
             for process in processes:
-                process.join(240)
+                process.join(max(240, settings().max_examples))
         finally:
             for process in processes:
                 process.kill()

@@ -1,4 +1,4 @@
-"""The emulated link. The GPU pass's dry run runs a part of this file as its tests phase."""
+"""The emulated link. `gpu_pass`'s dry run runs a part of this file as its tests phase."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The GPU pass's order, budget and resuming: its real plan, on a fake clock and with steps that only take time."""
+"""`gpu_pass`'s order, budget and resuming: its real plan, on a fake clock and with steps that only take time."""
 
 import os
 import sys

@@ -157,3 +157,11 @@ def test_layers_that_are_more_than_they_seem_are_refused(mesh):
         tp.parallelize(nn.Sequential(nn.Linear(4, 4), *[nn.GELU()] * 2, nn.Linear(4, 4)), mesh, {"": "mlp"})
     with pytest.raises(ValueError, match="1 is a Dropout1d"):
         tp.parallelize(nn.Sequential(nn.Linear(4, 4), nn.Dropout1d()), mesh, {"0": "head"})
+
+
+@pytest.mark.parametrize("style", ["shard_dropout", "stripe_dropout"])
+def test_dropout_between_a_column_and_a_row_has_a_mask_for_each_rank_under_either_name(mesh, style):
+    model = nn.Sequential(nn.Linear(4, 128), nn.Dropout(), nn.Linear(128, 4)).to(DEVICE)
+    tp.parallelize(model, mesh, {"0": "column", "1": style, "2": "row"})
+    first, second = from_all_ranks(model[1](torch.ones(64, device=DEVICE)), mesh)
+    assert not torch.equal(first, second)

@@ -38,13 +38,9 @@ def test_an_installed_copy_works(source, tmp_path):
     site = tmp_path / "site"
     python("-m", "pip", "install", *offline, "--no-compile", "--target", site, package, cwd=tmp_path)
     assert not (site / "kernels").exists()  # it would break transformers
-    if source == "wheel":
-        flags = "check", "--tp", 1, "--json"
-        report = json.loads(python("-c", IMPORT_ALL_AND_RUN, site / "bin/tp-triton", *flags, cwd=tmp_path, path=site))
-        assert report["passed"] and report["backend"].startswith("triton")
-    else:
-        flags = "estimate", "--hidden", 64, "--json"
-        assert json.loads(python("-m", "tp_triton", *flags, cwd=tmp_path, path=site))["wire_ms"]
+    start = ("-c", IMPORT_ALL_AND_RUN, site / "bin/tp-triton") if source == "wheel" else ("-m", "tp_triton")
+    report = json.loads(python(*start, "check", "--tp", 1 + (source == "git"), "--json", cwd=tmp_path, path=site))
+    assert report["passed"] and report["backend"].startswith("triton")
 
 
 LAYERS = "kernels private trace sharding schedule comm compute ops nn models tuning cli".split()  # noqa: SIM905

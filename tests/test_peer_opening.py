@@ -126,11 +126,11 @@ def test_gpus_that_cannot_reach_each_other_are_found_before_the_rendezvous(gpus,
     assert found is None if cause is None else cause in found
 
 
-@pytest.mark.parametrize("case", ["multicast", "no multicast on one rank", "other offsets", "out of memory"])
+@pytest.mark.parametrize("case", ["multicast", "no multicast on one rank", "offsets", "out of memory"])
 def test_symmetric_memory_gives_each_ranks_address(mesh, case):
     """A stand-in for PyTorch's, whose tensor lies at an offset in a block of its pool."""
     rank, block = mesh.get_local_rank(), torch.ones(FLAG_BYTES + 2048, dtype=torch.uint8)
-    offsets, met = (512, 1024 if case == "other offsets" else 512), []
+    offsets, met = (512, 1024) if case == "offsets" else (0, 0), []
     starts = [block.data_ptr() if peer == rank else 2**40 for peer in range(2)]
 
     def empty(nbytes, device):
@@ -154,7 +154,7 @@ def test_symmetric_memory_gives_each_ranks_address(mesh, case):
             return
         found = memory.share(mesh.get_group(), torch.device("cuda", rank), 1024)
     assert found.addresses == tuple(map(sum, zip(starts, offsets)))
-    assert found.multicast == (2**41 + 512 if case == "multicast" else None)
+    assert found.multicast == (2**41 if case == "multicast" else None)
     assert found.own.tolist() == [0] * FLAG_BYTES + [1] * 1024
 
 

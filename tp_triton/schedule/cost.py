@@ -66,7 +66,7 @@ def total_us(work: Work, sizes: Sequence[int], profile: Profile, beside: int | N
 
 
 def device_us(work: Work, sizes: Sequence[int], profile: Profile, backward: bool) -> float:
-    """The pass at its best, however long the host takes to launch it."""
+    """The device's time for the forward or the backward pass at its best, however long the host takes to launch it."""
     return min(_pass_us(work, tuple(sizes), profile, backward)[0])
 
 

@@ -93,7 +93,8 @@ def _symmetric(group: dist.ProcessGroup, device: torch.device, nbytes: int) -> M
     offset = own.data_ptr() - handle.buffer_ptrs[group.rank()]  # of the tensor, in a block of PyTorch's pool
     multicasts, offsets = zip(*exchange(group, (bool(handle.multicast_ptr), offset), _WHAT))
     addresses = tuple(address + offset for address, offset in zip(handle.buffer_ptrs, offsets))
-    multicast = handle.multicast_ptr + offset if all(multicasts) and len(set(offsets)) == 1 else None
+    # Releases differ in whether `multicast_ptr` counts the offset. By default PyTorch's pool gives none.
+    multicast = handle.multicast_ptr if all(multicasts) and not any(offsets) else None
     return Memory(own, addresses, multicast, handle)
 
 

@@ -1,6 +1,6 @@
 """Small models with random weights that run the same code as a given one.
 
-Head counts stay, since they decide how heads are dealt. Which other numbers of a config can shrink is not known, so
+Head counts stay, since they decide which heads a rank gets. Which other numbers of a config can shrink is not known, so
 there are several attempts, from the smallest on.
 """
 

@@ -16,7 +16,7 @@ USE_FSDP = (
 
 
 def check_layout(accelerator: Any, mesh: DeviceMesh) -> None:
-    """Raises unless the batches that accelerate deals fit the model's mesh."""
+    """Raises unless the batches that accelerate hands out fit the model's mesh."""
     ranks, world, members = mesh.size(), dist.get_world_size(), mesh.mesh.tolist()
     if accelerator.distributed_type in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
         plugin = accelerator.distributed_type.value

@@ -31,7 +31,7 @@ def adopt(trainer: Any, mesh: DeviceMesh | None) -> None:
 
 
 class ShardedTrainer:
-    """Deals one batch to each group, counts it once, and writes the checkpoints that the dense model would get."""
+    """Gives one batch to each group, counts it once, and writes the checkpoints that the dense model would get."""
 
     tp_mesh: DeviceMesh | None
 
@@ -41,7 +41,7 @@ class ShardedTrainer:
 
     @accelerator.setter
     def accelerator(self: Any, accelerator: Any) -> None:
-        """Gives it the `ParallelismConfig` by which it deals batches, and by which the trainer scales the loss."""
+        """Gives it the `ParallelismConfig` by which it hands out batches, and the trainer scales the loss."""
         from accelerate import ParallelismConfig
 
         vars(self)["accelerator"] = accelerator
