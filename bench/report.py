@@ -1,4 +1,4 @@
-"""Files new results in bench/results, and from all that is there rewrites docs/performance.md's tables and the plots."""
+"""Files new results in bench/results, and from all that is there rewrites the manual's tables and plots."""
 
 import argparse
 import re
