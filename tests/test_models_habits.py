@@ -9,7 +9,17 @@ from torch import nn
 
 import tp_triton as tp
 from tests.ranks import DEVICE
-from tests.tiny_models import VOCAB, assert_close, batch, gradients, pair, transformers
+from tests.tiny_models import (
+    VOCAB,
+    adapted,
+    assert_close,
+    assert_step_as_dense,
+    batch,
+    build,
+    gradients,
+    pair,
+    transformers,
+)
 from tp_triton.sharding import local
 
 pytestmark = pytest.mark.fallback
@@ -133,3 +143,18 @@ def test_a_static_cache_is_made_ahead_of_a_compiled_prefill(mesh, family):
     tokens = generated(ours, cache_implementation="static", prefill_chunk_size=4, compile_config=config)
     assert made and all(made)
     assert_close(tokens, generated(dense))
+
+
+def test_checkpointing_may_be_turned_on_before_sharding_and_its_hook_removed_after(mesh):
+    """With a frozen embedding, reentrant checkpointing gives no gradient without that hook."""
+    dense = build("llama")
+    dense.gradient_checkpointing_enable(dict(use_reentrant=True))
+    ours = copy.deepcopy(dense := adapted(dense).train())
+    assert_step_as_dense(tp.parallelize(ours, mesh), dense, batch())
+    assert len(gradients(ours)) == 28
+    model = build("llama").requires_grad_(False)
+    model.enable_input_require_grads()
+    embed = tp.parallelize(model, mesh).get_input_embeddings()
+    assert embed(batch()["input_ids"]).requires_grad
+    model.disable_input_require_grads()
+    assert not embed(batch()["input_ids"]).requires_grad

@@ -83,6 +83,11 @@ def has_hooks(module: nn.Module, but_from: tuple[str, ...] = ()) -> bool:
     return not but_from or not all([str(getattr(hook, "__module__", "")).startswith(but_from) for hook in hooks])
 
 
+def share_forward_hooks(source: nn.Module, target: nn.Module) -> None:
+    """In one dict, so that the handles of the source's hooks still remove them."""
+    target._forward_hooks = source._forward_hooks
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tp_triton import private
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.models.options import Options
 from tp_triton.models.plan import join
@@ -19,6 +20,9 @@ from tp_triton.nn.base import ShardedLayer
 from tp_triton.nn.dense import check_nothing_lost
 from tp_triton.nn.state import shard_dense_entries
 from tp_triton.sharding import Split, local
+
+# `gradient_checkpointing_enable()` leaves a hook from here on the embedding, which makes its output require a gradient.
+_REQUIRES_GRAD = ("transformers.modeling_utils",)
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -75,7 +79,9 @@ class Surgery:
             raise ValueError(f"a lone {type(dense).__name__} cannot be replaced in place: use a layer's from_dense")
         if name in self.layers:
             raise ValueError(f"the plan shards {name} twice")
-        check_nothing_lost(name, dense, "parallelize")
+        check_nothing_lost(name, dense, "parallelize", _REQUIRES_GRAD if isinstance(dense, nn.Embedding) else ())
+        if private.has_hooks(dense):
+            private.share_forward_hooks(dense, layer)
         if is_conv1d(dense) and isinstance(layer, ShardedLayer):
             split = layer.splits["weight"]
             layer.splits["weight"] = replace(

@@ -17,9 +17,9 @@ def check_dense(name: str, layer: Any, kind: type[nn.Module]) -> None:
     check_nothing_lost(name, layer, "sharding")
 
 
-def check_nothing_lost(name: str, layer: nn.Module, step: str) -> None:
-    """For a layer that one of ours will stand in place of."""
-    if private.has_hooks(layer) or "forward" in vars(layer):
+def check_nothing_lost(name: str, layer: nn.Module, step: str, kept: tuple[str, ...] = ()) -> None:
+    """For a layer that one of ours will replace. The caller keeps the forward hooks of the Python modules `kept`."""
+    if private.has_hooks(layer, kept) or "forward" in vars(layer):
         raise ValueError(f"{name} has a hook or a patched forward, which would be lost: add it after {step}")
     for key, parameter in layer.named_parameters(recurse=False):
         if private.has_gradient_hooks(parameter):
