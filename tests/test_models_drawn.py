@@ -24,15 +24,15 @@ RECOGNISED = {
     "olmo2": {},
     "cohere": {},
     "starcoder2": {},
-    "mixtral": dict(num_local_experts=3),
-    "qwen3_moe": dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=10),
+    "mixtral": dict(num_local_experts=3, intermediate_size=24),  # the dense experts need rows of 16 bytes
+    "qwen3_moe": dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=12),
 }
 
 
 def drawn(seed):
     draw = random.Random(seed)
     family = draw.choice(DECODERS if draw.random() < 0.65 else list(RECOGNISED))
-    kv_heads = draw.randint(1, 3)
+    kv_heads = draw.randint(1 + (family == "phi3"), 3)  # with one, its attention stays whole
     heads = kv_heads * draw.choice([1, 2, 3])
     sizes = dict(num_attention_heads=heads, hidden_size=8 * heads, num_hidden_layers=draw.randint(1, 2))
     sizes |= {"n_inner" if family == "gpt2" else "intermediate_size": draw.choice([3, 17, 40])}
