@@ -17,6 +17,8 @@ from tests.helpers import fresh_mesh
 from tests.peers import asking_for
 from tests.ranks import DEVICE
 from tests.tiny_models import DECODERS, VOCAB, adapted, assert_close, gradients
+from tp_triton.cli.check_model import in_float64
+from tp_triton.nn import reference
 
 pytestmark = pytest.mark.fallback
 RECOGNISED = {
@@ -45,6 +47,18 @@ def drawn(seed):
     return family, sizes, options, habits - {"lora"} if experts else habits, (draw.randint(1, 3), draw.randint(2, 9))
 
 
+def assert_gradients(found, dense, inputs):
+    """Some draws are so ill-conditioned that the dense model's own rounding is past `assert_close`. Float64 decides."""
+    plain = gradients(dense)
+    try:
+        assert_close(found, plain)
+    except AssertionError:
+        (exact := in_float64(dense)).zero_grad()
+        exact(**inputs).loss.backward()
+        verdicts = reference.judge_all(found, plain, gradients(exact))
+        assert set(found) == set(plain) and all(verdict.passed for verdict in verdicts.values()), verdicts
+
+
 def check(mesh, seed, backend=None):
     family, sizes, options, habits, shape = case = drawn(seed)
     torch.manual_seed(seed)
@@ -68,7 +82,7 @@ def check(mesh, seed, backend=None):
         for loss in losses:
             loss.backward()
         assert_close(*losses)
-        assert_close(gradients(ours), gradients(dense))
+        assert_gradients(gradients(ours), dense, inputs)
     except Exception as error:
         error.add_note(f"seed {seed}: {case}")
         raise
