@@ -60,9 +60,9 @@ def test_gpt2_is_a_block_while_its_dropout_is_off(mesh):
 @pytest.mark.parametrize("family", CONFIGS)
 @pytest.mark.parametrize("lora", [False, True])
 def test_no_norm_is_left_to_pytorch(mesh, family, lora):
-    model = adapted(build(family)) if lora else build(family)
+    model = tp.parallelize(adapted(build(family)) if lora else build(family), mesh)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        tp.parallelize(model, mesh)(**batch(family))
+        model(**batch(family))
 
     def outside_our_ops(event):
         return event is None or ("tp_triton" not in event.name and outside_our_ops(event.cpu_parent))

@@ -20,7 +20,7 @@ from tests.tiny_models import DECODERS, VOCAB, adapted, assert_close, gradients
 from tp_triton.cli.check_model import in_float64
 from tp_triton.nn import reference
 
-pytestmark = pytest.mark.fallback
+pytestmark = [pytest.mark.fallback, pytest.mark.slow]
 RECOGNISED = {
     "phi3": {},
     "olmo2": {},
@@ -100,7 +100,6 @@ def test_any_model_trains_as_dense(mesh, transport):
             check(fresh, seed)
 
 
-@pytest.mark.slow
 @pytest.mark.ranks(3)
 def test_any_compiled_model_trains_as_dense(mesh):
     for seed in seeds(0, 100):
@@ -114,7 +113,6 @@ def on_eight_ranks(eager, compiled):
     dist.barrier()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(DEVICE == "cuda", reason="it starts 8 ranks")
 def test_any_model_trains_as_dense_on_eight_ranks():
     compiled = range(9000, 9000 + settings().max_examples // 500)

@@ -12,9 +12,10 @@ import tp_triton as tp
 from tests.helpers import assert_exactly_dense, fresh_mesh, integers
 from tests.test_mlp import integer_pair
 from tp_triton.schedule import chunks as schedule
-from tp_triton.schedule import order, profiles, search, steps
+from tp_triton.schedule import order, profiles, search, steps, transports
 from tp_triton.schedule.batch import COUNTS, SLOTS, Batch
 from tp_triton.schedule.cost import best_backward, layer_of, timeline, total_us
+from tp_triton.schedule.ways import buffer_bytes
 from tp_triton.schedule.work import Work
 from tp_triton.sharding import Split
 
@@ -31,6 +32,7 @@ works = st.builds(
     st.booleans(),
     st.sampled_from([2, 4, 8]),
     st.sampled_from([2, 4, 8]),
+    **dict.fromkeys(("peer", "copies", "last_only"), st.just(False)),  # the schedule sets these
 )
 links = st.sampled_from([profiles.preset(link, 8) for link in profiles.LINKS])
 LAYERS = [
@@ -59,6 +61,16 @@ def test_a_schedule_covers_each_token_once(work, tokens, chunks, profile):
 def test_the_model_never_expects_a_loss(work, tokens, profile):
     sizes = [size * work.slices for size in schedule.plan(work, tokens, None, profile).sizes]
     assert total_us(work, sizes, profile) <= total_us(work, [tokens * work.slices], profile)
+
+
+@given(works, st.integers(1, 40000), st.none() | st.integers(1, 9), st.sampled_from(["auto", "peer"]), st.booleans())
+def test_a_schedule_takes_peer_memory_only_where_its_messages_fit(work, tokens, chunks, transport, multicast):
+    profile = transports.in_use(replace(NVLINK, peer=transports.assumed_peer(NVLINK, multicast)), transport, 2**26)
+    for backward, plan in enumerate((schedule.plan, schedule.plan_backward)):
+        found, needed = plan(work, tokens, chunks, profile), buffer_bytes(work, tokens * work.slices, backward)
+        assert sum(found.sizes) == tokens and found.way.peer <= (0 < needed <= 2**26)
+        assert transport == "auto" or found.way.peer == (0 < needed <= 2**26)
+        assert not found.way.last_only or (work.layer, chunks, backward) == ("mlp", None, False)
 
 
 @pytest.mark.parametrize("tokens", [1, 64])

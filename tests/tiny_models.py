@@ -118,7 +118,7 @@ def grid(*names):
     return DeviceMesh(DEVICE, torch.arange(4).view(2, 2), mesh_dim_names=names)
 
 
-def from_first_rank(count):
+def first_ranks(count):
     """All four ranks call this. Those that are left out get None."""
     group = dist.new_group(list(range(count)))
     return DeviceMesh.from_group(group, DEVICE) if dist.get_rank() < count else None
