@@ -75,10 +75,13 @@ def carry(
         tl.store(out + there + second, also_held, second < written)
 
 
-def _carry(kind: str, out: Tensor, source: Tensor, ranks: int, profile: Profile, blocks: int, cluster: int = 1) -> None:
+def _carry(
+    kind: str, out: Tensor, source: Tensor, ranks: int, profile: Profile, blocks: int, clustered: bool = False
+) -> None:
     nbytes, gather = max(out.nbytes, source.nbytes), kind == "all_gather"
     if nbytes > 2**31:
         raise ValueError(f"the emulated link carries up to 2 GiB, not {nbytes:,} bytes")
+    cluster = _CLUSTER if clustered and card_of(out.device).capability >= 90 and not INTERPRETED else 1
     slices = ranks if gather or kind == "reduce_scatter" else 1
     size, duration_ns = nbytes // 2 // slices, round(1e3 * profile.link_us(kind, nbytes))
     if INTERPRETED:  # it has no SMs to hold, and an idle block costs it as much as a busy one
@@ -133,11 +136,10 @@ class EmulatedLink(SilentLink):
 
     def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> None:
         if capped and self.can_cap:
-            blocks, cluster = self.profile.link_sms, 1
+            _carry(kind, out, source, self.ranks, self.profile, self.profile.link_sms)
         else:
             blocks = _NVLS_SMS if kind == "all_reduce" and not self.ring else DEFAULT_SMS
-            cluster = _CLUSTER if card_of(out.device).capability >= 90 and not INTERPRETED else 1
-        _carry(kind, out, source, self.ranks, self.profile, blocks, cluster)
+            _carry(kind, out, source, self.ranks, self.profile, blocks, clustered=True)
 
 
 def nvlink_profile(device: torch.device, ranks: int) -> Profile:

@@ -173,7 +173,7 @@ def test_a_failure_that_goes_away_is_still_shown(machine, capsys):
 
 def test_an_optional_step_cannot_fail_the_pass(machine):
     machine.fates = {("shared-card", "nccl"): FAILS}
-    assert len(machine.run("--phases", "shared-card")) == 3 and machine.status == 0
+    assert len(machine.run("--phases", "shared-card")) == 4 and machine.status == 0
 
 
 def test_other_sources_or_a_lost_table_start_the_steps_anew(machine, monkeypatch):

@@ -14,6 +14,7 @@ from tp_triton.cli import check, ranks
 from tp_triton.cli.main import main
 from tp_triton.models.sizes import Sizes
 from tp_triton.ops import mlp
+from tp_triton.schedule.chunks import Schedule
 from tp_triton.tuning.shard import Shard
 
 BACKEND = "triton-cuda" if DEVICE == "cuda" else "triton-interpreter"
@@ -108,11 +109,11 @@ def test_check_reports_the_chosen_schedule_even_where_it_loses(mesh):
         return 100.0 * len(trace.schedules[0].sizes)
 
     with mock.patch.object(check, "time_us", slower_in_chunks), mock.patch.object(check, "schedule") as schedule:
-        schedule.plan.return_value.sizes = (128, 128)
+        schedule.plan.return_value = Schedule((128, 128), "")
         rows = check.overlap_gain(mesh, shard, 256)
     assert [(row["chunks"], row["one_chunk_us"], row["us"]) for row in rows] == [([128, 128], 100, 200)] * 2
     report = dict(tp=2, shared_gpus=False, device="", link="", backend="", dtype="", checks={}, passed=True)
-    assert check.render(report | {"overlap": rows}).count("0.50x") == 2
+    assert check.render(report | dict(overlap=rows, peer=None, peer_fault=None)).count("0.50x") == 2
 
 
 @pytest.mark.fallback
