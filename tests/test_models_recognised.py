@@ -83,6 +83,19 @@ def test_a_model_compiles_as_one_graph(mesh, family):
     assert_as_dense(results(ours, tokens()), results(dense, tokens()))
 
 
+@pytest.mark.parametrize(("attention", "maps"), [("eager", 2), ("sdpa", 0)])
+def test_the_position_bias_that_t5_passes_on_is_not_taken_for_attention_weights(mesh, attention, maps):
+    """SDPA returns no weights, which leaves the bias as the last output with an axis of heads."""
+    ours = sharded(dense := build_any("t5", "Seq2SeqLM"), mesh)
+    assert not tp.sharding_report(ours).whole
+    for part in (part for model in (ours, dense) for part in (model, model.encoder, model.decoder)):
+        part.set_attn_implementation(attention)
+    mine, theirs = (model(**inputs_for(dense), output_attentions=True) for model in (ours, dense))
+    mine, theirs = ([each.logits, *[y for y in each.encoder_attentions if y is not None]] for each in (mine, theirs))
+    assert len(mine) == 1 + maps
+    assert_as_dense(dict(enumerate(mine)), dict(enumerate(theirs)))
+
+
 @pytest.mark.parametrize(
     ("family", "task", "option", "cause"),
     [

@@ -68,6 +68,8 @@ class ShardedAttention(nn.Module):
         shards.clear()  # `x` may be saved for backward, and must not keep them
         if share.known and isinstance(out, tuple | list) and (given.get("output_attentions") or _recording()):
             maps = [place for place, y in enumerate(out) if place and isinstance(y, Tensor) and y.dim() == 4]
+            if "position_bias" in share.arguments:  # T5 returns its bias ahead of the weights, which may be None
+                maps = [place for place in maps if place == len(out) - 1]
             return type(out)([all_heads(y, share) if [place] == maps[-1:] else y for place, y in enumerate(out)])
         return out
 
