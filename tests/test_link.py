@@ -94,6 +94,21 @@ def test_a_loop_that_skips_one_ranks_failed_batch_gets_errors_and_never_a_wrong_
     assert_exactly_dense(*integer_pair(mesh, 9), integers(6, 8))  # other groups are unharmed
 
 
+@pytest.mark.ranks(3)
+def test_the_rank_that_failed_is_named_and_not_one_that_stopped_because_of_it(mesh):
+    """Rank 2 is a collective ahead of rank 0, and is the last to look."""
+    rank, own = mesh.get_local_rank(), health.Health(mesh.get_group())
+    for _ in range((1, 0, 2)[rank]):
+        own.step()
+    for turn in (1, 0, 2):
+        dist.barrier(mesh.get_group())
+        if rank == turn == 1:
+            own.failed(torch.OutOfMemoryError("no room"))
+        elif rank == turn:
+            with pytest.raises(RuntimeError, match=r"rank 1 left a layer early \(OutOfMemoryError: no room"):
+                own.watch()
+
+
 @pytest.mark.parametrize("gemm", [0, 3, 6])
 def test_ranks_that_all_fail_at_one_place_go_on(mesh, gemm):
     with fresh_mesh(mesh) as fresh:

@@ -43,10 +43,10 @@ class Health:
         """Raises if this rank has started a collective that a failed one will never join."""
         self._next_watch = time.monotonic() + WATCH_SECONDS
         if self._store.check([f"{self._round}/any"]):
-            for rank, (steps, cause) in self._notes().items():
-                if steps < self._steps:
-                    self.failed(None)
-                    self._break(rank, cause)
+            notes = self._notes()
+            if any(steps < self._steps for steps, _ in notes.values()):
+                self.failed(None)
+                self._blame_first(notes)
 
     def failed(self, error: BaseException | None) -> None:
         """This rank is leaving a layer early: with an error of its own, or with None because of another rank's."""
@@ -67,13 +67,17 @@ class Health:
         def differ() -> None:
             notes = self._notes()
             if any(steps != self._steps for steps, _ in notes.values()):
-                first = min(notes, key=lambda rank: notes[rank][0])
-                self._break(first, notes[first][1])
+                self._blame_first(notes)
 
         if not wait_until(lambda: self._store.check(self._keys()), PATIENCE_SECONDS, differ):
             self._break(self._rank, cause)
         differ()
         self._cause, self._round = None, self._round + 1
+
+    def _blame_first(self, notes: dict[int, tuple[int, str]]) -> None:
+        """The rank with the lowest count is the cause. The others may have stopped only because of it."""
+        first = min(notes, key=lambda rank: notes[rank][0])
+        self._break(first, notes[first][1])
 
     def _break(self, rank: int, cause: str) -> None:
         self.broken = (
