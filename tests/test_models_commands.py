@@ -13,7 +13,7 @@ from tests.every_family import build_any
 from tests.helpers import saved_bytes
 from tests.tiny_models import VOCAB, batch, build, save_dense, wait, with_tokenizer
 from tp_triton.cli import outcome
-from tp_triton.cli.check_model import check_model, in_float64
+from tp_triton.cli.check_model import _pooled, check_model, in_float64
 from tp_triton.cli.main import main
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.kernels.device import card_of
@@ -219,7 +219,10 @@ def test_the_checks_reference_has_no_step_in_fp32(family):
 @pytest.mark.fallback
 @pytest.mark.parametrize(
     ("scales", "passed"),
-    [([1], True), ([2, 1, 1], True), ([2, 1, 2], False), ([2, 2, 1], False), ([torch.nan, 1, 1], False)],
+    [
+        *[(scales, True) for scales in ([1], [2, 1, 1])],
+        *[(scales, False) for scales in ([2, 1, 2], [2, 2, 1], [1.00001] * 3, [torch.nan, 1, 1])],
+    ],
     ids=str,
 )
 def test_a_gradient_that_fails_is_settled_by_the_median_of_three_batches(mesh, scales, passed, tmp_path):
@@ -236,6 +239,11 @@ def test_a_gradient_that_fails_is_settled_by_the_median_of_three_batches(mesh, s
     with mock.patch.object(reference, "gradients", gradients):
         assert check_model(str(tmp_path), mesh, torch.float32)["passed"] == passed
     assert not left
+
+
+def test_pytorchs_error_over_several_orders_is_their_root_mean_square_and_can_tighten_the_limit():
+    orders = [{"grad": reference.Verdict(12, error, 2 * error + 0.5)} for error in (7, 1)]
+    assert orders[0]["grad"].passed and _pooled(orders)["grad"] == pytest.approx((12, 5, 10.5))
 
 
 @pytest.mark.hub

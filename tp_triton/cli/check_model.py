@@ -4,8 +4,9 @@ Each rank also holds the dense model and a float64 copy of it, with their gradie
 """
 
 import copy
+from collections.abc import Iterator
 from functools import partial
-from math import isfinite
+from math import hypot, isfinite, sqrt
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +31,7 @@ from tp_triton.trace import Collective
 
 _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
 _TRAINING_TOKENS = 128
+_ORDERS = 8  # of PyTorch's sums, over which its error is taken once a gradient has failed
 
 
 def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Options = DEFAULTS) -> dict[str, Any]:
@@ -58,11 +60,14 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
         if tokens:
             noise = (plain - truth).abs().max().item()
             verdicts["greedy text"] = _judge_tokens(exact, precise, tokens["text"], tokens["dense_text"], noise)
-    step_verdicts, step = _judge_step(ours, dense, exact, inputs, 0)
+    orders, step = _judge_step(ours, dense, exact, inputs, 0)
+    step_verdicts = next(orders)
     # One ill-conditioned token can carry most of a gradient's rounding error, and then either side's is several times
-    # the other's by chance. A wrong gradient is wrong on every batch, so a failure is settled by the median of three.
+    # the other's by chance. So a failure is settled against PyTorch's error over several orders of its sums, and since
+    # a wrong gradient is wrong on every batch, by the median of three batches.
     if not all(exchange(mesh.get_group(), all(v.passed for v in step_verdicts.values()), "the check")):
-        batches = [step_verdicts, *(_judge_step(ours, dense, exact, inputs, seed)[0] for seed in (1, 2))]
+        batches = [_pooled([step_verdicts, *orders])]
+        batches += [_pooled(list(_judge_step(ours, dense, exact, inputs, seed)[0])) for seed in (1, 2)]
         step_verdicts = {key: _median([batch[key] for batch in batches]) for key in step_verdicts}
     verdicts |= step_verdicts
     for key, x in list(seen.items())[:1]:
@@ -78,13 +83,27 @@ def _widened(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _judge_step(
     ours: Any, dense: Any, exact: Any, inputs: dict[str, Tensor], seed: int
-) -> tuple[dict[str, reference.Verdict], list[Collective]]:
-    """The loss and every gradient on one seeded batch, and the collectives that it took."""
+) -> tuple[Iterator[dict[str, reference.Verdict]], list[Collective]]:
+    """The loss and every gradient on one seeded batch, and the collectives that it took.
+
+    Each item that is taken from the iterator runs the dense model's step, with its sums in another order.
+    """
     batch = _training_batch(dense, inputs, seed)
     with tp.explain() as trace:
         loss = _step(ours, batch)
-    plain, truth = (_step(m, given) | reference.gradients(m) for m, given in ((dense, batch), (exact, _widened(batch))))
-    return reference.judge_all(loss | reference.gradients(ours), plain, truth, dense.dtype), trace.collectives
+    mine, truth = loss | reference.gradients(ours), _step(exact, _widened(batch)) | reference.gradients(exact)
+
+    def judged(shift: int) -> dict[str, reference.Verdict]:
+        _round_as_split(dense, ours, shift)
+        return reference.judge_all(mine, _step(dense, batch) | reference.gradients(dense), truth, dense.dtype)
+
+    return map(judged, range(_ORDERS)), trace.collectives
+
+
+def _pooled(orders: list[dict[str, reference.Verdict]]) -> dict[str, reference.Verdict]:
+    """The same rule, with the root mean square of PyTorch's errors for its error."""
+    errors = {key: hypot(*(order[key].pytorch for order in orders)) / sqrt(len(orders)) for key in orders[0]}
+    return {key: verdict.against(errors[key]) for key, verdict in orders[0].items()}
 
 
 def _median(verdicts: list[reference.Verdict]) -> reference.Verdict:
@@ -192,11 +211,16 @@ def _as_linear(layer: Any) -> nn.Linear:
     return linear
 
 
-def _round_as_split(dense: nn.Module, ours: nn.Module) -> None:
-    """The accuracy rule compares with PyTorch at the same split, where each rank's partial sum is rounded."""
+def _round_as_split(dense: nn.Module, ours: nn.Module, shift: int = 0) -> None:
+    """The accuracy rule compares with PyTorch at the same split, where each rank's partial sum is rounded.
+
+    A `shift` rotates each layer's input features, which changes nothing but the order of its sums.
+    """
 
     def forward(theirs: Any, by_rows: bool, ranks: int, x: Tensor) -> Tensor:
         linear: Any = SimpleNamespace(weight=theirs.weight.T if is_conv1d(theirs) else theirs.weight, bias=theirs.bias)
+        if shift:
+            x, linear.weight = x.roll(shift, -1), linear.weight.roll(shift, 1)
         return reference.by_rows(x, linear, ranks) if by_rows else reference.by_columns(x, [linear], ranks)[0]
 
     for name, layer in ours.named_modules():

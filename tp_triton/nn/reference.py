@@ -147,6 +147,10 @@ class Verdict(NamedTuple):
     def passed(self) -> bool:
         return self.ours <= self.limit  # false for NaN
 
+    def against(self, pytorch: float) -> "Verdict":
+        """By the same rule, with another measurement of PyTorch's error."""
+        return Verdict(self.ours, pytorch, self.limit + 2 * (pytorch - self.pytorch))
+
 
 def judge(ours: Tensor, plain: Tensor, exact: Tensor, dtype: torch.dtype | None = None, scale: float = 0.0) -> Verdict:
     """The accuracy rule: at most twice plain PyTorch's error, plus one rounding of the GEMMs' `dtype`.
