@@ -2,16 +2,23 @@ PYTHON ?= python3
 PIP_ARGS ?= --quiet
 PYTEST_ARGS ?= -n 2 --dist loadfile --no-loadscope-reorder --durations 25
 
-OLDEST_FILES = machine_code launch_path replay kernels* peer_kernel peer_opening rotary head_loss link* compile* cuda_stand_ins attention_cuda storage* released models* train*
-OLDEST_TESTS ?= $(wildcard $(OLDEST_FILES:%=tests/test_%.py))
+OLDEST_FILES = kernels/test_* compute/test_* comm/test_link* comm/test_lockstep comm/test_one_rank_alone comm/test_peer_opening \
+	comm/test_cuda_stand_ins ops/test_compile* ops/test_attention_cuda ops/test_head_loss nn/test_guards nn/test_*checkpoints \
+	models/test_* models/io/test_* integrations/test_* cli/test_models docs/test_examples
+OLDEST_TESTS ?= $(wildcard $(OLDEST_FILES:%=tests/%.py))
 
-.PHONY: demo test test-oldest coverage lint
+.PHONY: demo test test-all test-oldest coverage lint
 
 demo: .venv/installed
 	.venv/bin/tp-triton check
 
+# One case of each quick test, in every part of the project.
 test: .venv/installed
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	.venv/bin/python -m pytest $(PYTEST_ARGS) --part quick
+
+# All that `test` leaves out.
+test-all: .venv/installed
+	.venv/bin/python -m pytest $(PYTEST_ARGS) --part rest
 
 # The other end of the supported versions. To save time, only the tests that lean on private or changing names.
 test-oldest: .venv-oldest/installed

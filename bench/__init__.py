@@ -1,5 +1,1 @@
-"""The benchmarks. docs/performance.md says how to run them."""
-
-import time
-
-STARTED = time.monotonic()  # before torch is imported, which a run's time budget has to pay for too
+"""The benchmarks. Each runs by itself and prints its table: see docs/benchmarks.md."""

@@ -9,23 +9,14 @@ from importlib import import_module
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from bench.race import DTYPE, Rig, WrongResult, slowest, timings, unless_it_fails
-from bench.results import Row
+from bench.common.race import DTYPE, Rig, WrongResult, slowest, timings, unless_it_fails
+from bench.common.real_ranks import Case, over_peer, run_on_ranks
+from bench.common.results import Row
 from tp_triton.comm.link import Link
 
 _PYTORCH = {"symm-mem multimem": "multimem_all_reduce_", "symm-mem two-shot": "two_shot_all_reduce_"}
-
-
-def name(rig: Rig) -> str:
-    return f"hidden {rig.sizes.shapes[0].hidden}"
-
-
-def token_counts(link: Link, rig: Rig) -> list[int]:
-    """Those whose message fits the buffer."""
-    assert link.buffer is not None
-    most = link.buffer.nbytes // (rig.sizes.shapes[0].hidden * DTYPE.itemsize)
-    return [count for count in ((8,) if rig.dry_run else (1, 16, 64, 128, 512, 2048, 8192, 16384)) if count <= most]
 
 
 def _checked(message: Tensor, call: Callable[[], object], link: Link) -> Callable[[], object]:
@@ -62,3 +53,21 @@ def measure(tokens: int, link: Link, rig: Rig) -> Row:
             contenders[label] = entry
     eager, in_graph = (timings(slowest(rig.time(contenders, graph), link.group)) for graph in (False, True))
     return eager | {"in_graph": in_graph, "bytes": slot.nbytes, "ranks": link.ranks, "absent": absent}
+
+
+def cases(mesh: DeviceMesh, rig: Rig) -> list[Case]:
+    """Those whose message fits the buffer."""
+    link, hidden = over_peer(mesh), rig.sizes.shapes[0].hidden
+    if isinstance(link, str) or link.buffer is None:
+        raise SystemExit(f"peer memory cannot be used: {link}")
+    counts = (8,) if rig.dry_run else (1, 16, 64, 128, 512, 2048, 8192, 16384)
+    fitting = [tokens for tokens in counts if tokens * hidden * DTYPE.itemsize <= link.buffer.nbytes]
+    return [("all-reduce", f"hidden {hidden}", tokens, partial(measure, tokens, link, rig)) for tokens in fitting]
+
+
+def main() -> None:
+    run_on_ranks("all_reduce", __doc__, cases)
+
+
+if __name__ == "__main__":
+    main()

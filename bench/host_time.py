@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from bench import launch_path, layers, peers, race, results, search_time
-from bench.results import Row
-from bench.shapes import Shape
+from bench.common import launch_path, layers, peers, race, results, search_time
+from bench.common.results import Row
+from bench.common.shapes import Shape
 from tp_triton.cli import ranks
 from tp_triton.comm.groups import link_named
 from tp_triton.compute import backend
@@ -115,9 +115,7 @@ def table(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host_time", description=__doc__)
     parser.add_argument("--out", type=Path, help="the folder for host-time.json")
-    parser.add_argument(
-        "--dry-run", "--rehearse", action="store_true", help="one round, whose figures count for nothing"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="one round, whose figures count for nothing")
     arguments = parser.parse_args()
     if INTERPRETED:
         parser.error("the launch path cannot be timed under TRITON_INTERPRET=1: unset it")

@@ -21,12 +21,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tp_triton as tp
-from bench import layers, llama, peers, plain, results
-from bench.launches import meta
-from bench.link import imaginary_mesh
-from bench.race import DTYPE
-from bench.results import Row
-from bench.shapes import LLAMA_8B, Shape
+from bench.common import layers, llama, peers, plain, results
+from bench.common.launches import meta
+from bench.common.link import imaginary_mesh
+from bench.common.race import DTYPE
+from bench.common.results import Row
+from bench.common.shapes import LLAMA_8B, Shape
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import SilentLink
 from tp_triton.kernels import device, launcher

@@ -1,6 +1,7 @@
 """Compiles the kernels that the default configurations launch, with no GPU, and holds their machine code to gates."""
 
 import argparse
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,8 @@ from pathlib import Path
 import triton
 
 import tp_triton as tp
-from bench import launches, results, sass
-from bench.results import Row
+from bench.common import launches, results, sass
+from bench.common.results import Row
 from tp_triton.compute.operands import LEAST_USES
 from tp_triton.kernels.config import SMALL_BATCH, Card
 from tp_triton.kernels.interpreter import INTERPRETED
@@ -43,10 +44,12 @@ def _describe(launch: Launch, choice: GemmChoice | None, card: Card, case: str) 
     faults = gates()
     if kernel == "exchange" and card.capability == 90:
         faults += code.peer_faults(multicast="multimem" in case)
+    if kernel == "finish" and case.startswith(("epilogue-pass", "elementwise")):
+        faults += code.pass_faults()
     if choice:
         p = choice.problem
-        kernel += f" {p.layout} {p.epilogue}" + "+gated" * (p.ways > 1)
-        kernel += f"+{len(p.widths)} outputs" * bool(p.widths) + f"+{len(p.depths)} terms" * bool(p.depths)
+        kernel += f" {p.layout} {p.epilogue}" + ("+gated" if p.ways > 1 else "")
+        kernel += (f"+{len(p.widths)} outputs" if p.widths else "") + (f"+{len(p.depths)} terms" if p.depths else "")
         large = p.m > SMALL_BATCH and p.itemsize == 2 and (p.aligned or p.m >= LEAST_USES)
         faults = gates(large_gemm=large, tf32=p.dtype == "tf32")
         if choice.config != (first := defaults(p, card, choice.sms)[0]):
@@ -59,6 +62,7 @@ def _describe(launch: Launch, choice: GemmChoice | None, card: Card, case: str) 
         "spill_bytes": code.spill_bytes,
         "shared_bytes": code.shared_bytes,
         "instructions": len(code.instructions),
+        "digest": zlib.crc32("\n".join(code.instructions).encode()),
         "opcodes": {name: opcodes[name] for name in _COUNTED if opcodes[name]},
         "faults": faults,
     }

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from bench import model_row, results, summary
-from bench.race import Rig
+from bench.common import model_row, results, summary
+from bench.common.race import Rig
 from tp_triton.cli import ranks
 
 
@@ -41,9 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="[torchrun --nproc-per-node N | python] -m bench.model", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("out"), help="the folder for the result file")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the cases whose name holds this")
-    parser.add_argument(
-        "--dry-run", "--rehearse", action="store_true", help="a dry run, whose figures count for nothing"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="a dry run, whose figures count for nothing")
     arguments = parser.parse_args()
     count = ranks.launched_ranks() or 1
     if count not in (1, 2, 4, 8):

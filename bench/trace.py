@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from bench import isolation
-from bench.link import imaginary_mesh
-from bench.race import Rig, parse_with_rig
-from bench.results import Row
-from bench.suites import emulated_overlap
+from bench.common import isolation
+from bench.common.link import imaginary_mesh
+from bench.common.race import Rig, parse_with_rig
+from bench.common.results import Row
+from bench.overlap_emulated import emulated_overlap
 
 
 def record(path: Path, rig: Rig) -> Iterator[Row]:

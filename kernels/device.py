@@ -1,7 +1,7 @@
 """The card behind a tensor, and the guard that every launch runs under."""
 
+import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -33,18 +33,23 @@ def _cuda_card(index: int) -> Card:
     card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip or card.major < 8:
         raise RuntimeError(f"tp-triton needs an NVIDIA GPU of compute capability 8.0 or later, and {card.name} is not")
-    if card.major >= 10 and triton.__version__.startswith("3.6."):
-        _warn_of_blackwell()
     return Card(card.name, 10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-@cache
-def _warn_of_blackwell() -> None:
-    warnings.warn(
-        "Triton 3.6 can miscompile matrix products for Blackwell GPUs, and then gives wrong results with no error "
-        "(triton-lang/triton issue 9871). Upgrade to torch 2.14, which comes with Triton 3.8.",
-        stacklevel=2,
-    )
+def miscompiles_gemms(card: Card) -> bool:
+    """Triton 3.6 can do so for Blackwell, with wrong results and no error (triton-lang/triton issue 9871)."""
+    return card.capability >= 100 and triton.__version__.startswith("3.6.")
+
+
+def capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def free_bytes(device: torch.device) -> int:
+    """The card's, and what PyTorch's allocator holds unused. The CPU's memory is taken to have no end."""
+    if device.type != "cuda":
+        return sys.maxsize
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tp_triton.kernels.activation import activate
-from tp_triton.kernels.tile import read, read_vector, write, write_sums
+from tp_triton.kernels.tile import Matrix, read, read_vector, write, write_sums
 
 
 class Epilogue(NamedTuple):
@@ -30,11 +30,42 @@ class Epilogue(NamedTuple):
     padded: bool = False  # all that is written came of `pitch.new_matrix`, so the room after each row is free to use
 
     @property
+    def written(self) -> tuple[str, ...]:
+        """The fields that are results, where they are given."""
+        return ("d_up", "hidden", "bias_grads") if self.backward else ("pre", "up")
+
+    @property
     def name(self) -> str:
         """Its name in tuning tables. Biases are left out: they cost too little to change the best tiles."""
         if self.backward:
-            return f"d{self.activation}" + "+gated" * (self.up is not None)
-        return (self.activation or "none") + "+save" * (self.pre is not None) + "+add" * (self.residual is not None)
+            return f"d{self.activation}" + ("+gated" if self.up is not None else "")
+        return (
+            (self.activation or "none")
+            + ("+save" if self.pre is not None else "")
+            + ("+add" if self.residual is not None else "")
+        )
+
+
+class Biases(NamedTuple):
+    """This and the next two are the parts of an `Epilogue` inside a kernel. What is not given is None."""
+
+    first: Any
+    first_stride: Any
+    up: Any
+    up_stride: Any
+
+
+class Shards(NamedTuple):
+    pre: Any
+    up: Any
+    d_up: Any
+    hidden: Any
+    pitch: Any  # their row stride
+
+
+class Sums(NamedTuple):
+    rows: Any  # of column sums
+    length: Any
 
 
 @triton.jit
@@ -53,11 +84,11 @@ def apply_epilogue(
     shape: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
-    out: tl.tuple,
-    residual: tl.tuple,
-    biases: tl.tuple,
-    shards: tl.tuple,
-    sums: tl.tensor,
+    out: Matrix,
+    residual: Matrix,
+    biases: Biases,
+    shards: Shards,
+    sums: Sums,
     ACTIVATION: tl.constexpr,
     BACKWARD: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -65,40 +96,40 @@ def apply_epilogue(
 ) -> None:
     ROWS: tl.constexpr = acc.shape[0]
     COLUMNS: tl.constexpr = acc.shape[1]
-    n, pitch = shape[1], shards[4]
-    # `shards` is (pre, up, d_up, hidden, their row stride) and `biases` is (bias, stride, up_bias, stride).
+    m, n = shape
+    pitch = shards.pitch
     if BACKWARD:
-        pre = _beside(acc, read((shards[0], pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
+        pre = _beside(acc, read(Matrix(shards.pre, pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
         hidden, slope = activate(pre, ACTIVATION, DTYPE)
         d_up = acc * hidden
         if ACTIVATION != "relu":  # before `up` is read: with it, the slope and `hidden` all live, registers spill
             acc *= slope
-        if shards[1] is not None:
-            write((shards[2], pitch, 1), shape, row, column, d_up, TMA)
-            if sums is not None:
-                write_sums(sums, tl.cdiv(shape[0], ROWS) + row // ROWS, n, column, d_up)
-            up = _beside(acc, read((shards[1], pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
+        if shards.up is not None:
+            write(Matrix(shards.d_up, pitch, 1), shape, row, column, d_up, TMA)
+            if sums.rows is not None:
+                write_sums(sums.rows, tl.cdiv(m, ROWS) + row // ROWS, sums.length, column, d_up)
+            up = _beside(acc, read(Matrix(shards.up, pitch, 1), shape, row, column, ROWS, COLUMNS, TMA))
             acc *= up
             hidden *= up
-        if shards[3] is not None:
-            write((shards[3], pitch, 1), shape, row, column, hidden, TMA)
+        if shards.hidden is not None:
+            write(Matrix(shards.hidden, pitch, 1), shape, row, column, hidden, TMA)
         if ACTIVATION == "relu":  # it selects, as torch does, so that an infinite gradient behind a dead unit stays out
             acc = tl.where(slope > 0.0, acc, 0.0)
-        if sums is not None:
-            write_sums(sums, row // ROWS, n, column, acc)
+        if sums.rows is not None:
+            write_sums(sums.rows, row // ROWS, sums.length, column, acc)
     else:
-        if biases[0] is not None:
-            acc += read_vector(biases[0], biases[1], n, column, COLUMNS)
-        if shards[0] is not None:
-            write((shards[0], pitch, 1), shape, row, column, acc, TMA)
+        if biases.first is not None:
+            acc += read_vector(biases.first, biases.first_stride, n, column, COLUMNS)
+        if shards.pre is not None:
+            write(Matrix(shards.pre, pitch, 1), shape, row, column, acc, TMA)
         if ACTIVATION is not None:
             acc, _ = activate(acc, ACTIVATION, DTYPE)
         if up_acc is not None:
-            if biases[2] is not None:
-                up_acc += read_vector(biases[2], biases[3], n, column, COLUMNS)
-            if shards[1] is not None:
-                write((shards[1], pitch, 1), shape, row, column, up_acc, TMA)
+            if biases.up is not None:
+                up_acc += read_vector(biases.up, biases.up_stride, n, column, COLUMNS)
+            if shards.up is not None:
+                write(Matrix(shards.up, pitch, 1), shape, row, column, up_acc, TMA)
             acc *= up_acc
-        if residual[0] is not None:
+        if residual.base is not None:
             acc += read(residual, shape, row, column, ROWS, COLUMNS, TMA).to(tl.float32)
     write(out, shape, row, column, acc, TMA)

@@ -6,13 +6,37 @@ Joined along K, each has its own `a`, and one accumulator adds up the products.
 Arguments are flat because Triton's launcher finds descriptors only at the top level.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tp_triton.kernels.epilogue import apply_epilogue
-from tp_triton.kernels.tile import read, subtile, write
+from tp_triton.kernels.epilogue import Biases, Shards, Sums, apply_epilogue
+from tp_triton.kernels.tile import Matrix, read, subtile, write
+
+
+class _Starts(NamedTuple):
+    """The blocks at which the second and the third part begin, and at which the last ends. Parts share no block."""
+
+    second: Any
+    third: Any
+    end: Any
+
+
+class _Place(NamedTuple):
+    """What the weights of one step have in common: their strides and shape, and the tile's first row."""
+
+    row_stride: Any
+    column_stride: Any
+    height: Any
+    width: Any
+    row: Any
+
+
+class _Strides(NamedTuple):
+    split: Any
+    row: Any
+    column: Any
 
 
 @triton.jit
@@ -37,54 +61,68 @@ def _rounded(operand: tl.tensor, PRECISION: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _pick(index: tl.tensor, starts: tl.tuple, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> Any:
+def _pick(index: tl.tensor, starts: _Starts, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> Any:
     """That of the part which `index` lies in. The second and the third begin at `starts`, or are None."""
     value = first
     if second is not None:  # noqa: SIM102 (the outer test is the compiler's, and the inner one the GPU's)
-        if index >= starts[0]:
+        if index >= starts.second:
             value = second
     if third is not None:  # noqa: SIM102
-        if index >= starts[1]:
+        if index >= starts.third:
             value = third
     return value
 
 
 @triton.jit
-def _choose(index: tl.tensor, starts: tl.tuple, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> Any:
+def _choose(index: tl.tensor, starts: _Starts, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> Any:
     """`_pick` for integers, which the launcher may have made constants."""
     value = first
     if second is not None:
-        value = tl.where(index >= starts[0], second, value)
+        value = tl.where(index >= starts.second, second, value)
     if third is not None:
-        value = tl.where(index >= starts[1], third, value)
+        value = tl.where(index >= starts.third, third, value)
     return value
 
 
 @triton.jit
 def _starts(first: tl.tensor, second: tl.tensor, third: tl.tensor, BLOCK: tl.constexpr) -> Any:
-    """The blocks at which the second and the third part begin, and at which the last ends. Parts share no block."""
     start2 = tl.cdiv(first, BLOCK)
     start3 = start2 if second is None else start2 + tl.cdiv(second, BLOCK)
-    return start2, start3, start3 if third is None else start3 + tl.cdiv(third, BLOCK)
+    return _Starts(start2, start3, start3 if third is None else start3 + tl.cdiv(third, BLOCK))
 
 
 @triton.jit
-def _within(index: tl.tensor, starts: tl.tuple, second: tl.tensor, third: tl.tensor) -> Any:
+def _within(index: tl.tensor, starts: _Starts, second: tl.tensor, third: tl.tensor) -> Any:
     """`index`, counted from the start of its part."""
     return index - _choose(
-        index, starts, 0, None if second is None else starts[0], None if third is None else starts[1]
+        index, starts, 0, None if second is None else starts.second, None if third is None else starts.third
     )
+
+
+@triton.jit
+def _side_by_side(index: tl.tensor, starts: _Starts, n: tl.tensor, n2: tl.tensor, n3: tl.tensor) -> Any:
+    """Where the columns of `index`'s part begin in a matrix that holds all the parts, and that matrix's width."""
+    two = n if n2 is None else n + n2
+    first = _choose(index, starts, 0, None if n2 is None else n, None if n3 is None else two)
+    return first, two if n3 is None else two + n3
+
+
+@triton.jit
+def _multiple(value: tl.tensor, DIVISOR: tl.constexpr) -> Any:
+    """The same number, now known to allow wide loads and stores."""
+    if DIVISOR > 1:
+        value = value // DIVISOR * DIVISOR
+    return value
 
 
 # fmt: off
 @triton.jit
 def _read_weight(
-    weight: tl.tensor, place: tl.tuple, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    weight: tl.tensor, place: _Place, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     TMA: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
 ) -> Any:
-    """`place` is the weight's two strides, its shape, and the tile's first row."""
-    matrix, shape = (weight, place[0], place[1]), (place[2], place[3])
-    return _rounded(read(matrix, shape, place[4], column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
+    matrix, shape = Matrix(weight, place.row_stride, place.column_stride), (place.height, place.width)
+    return _rounded(read(matrix, shape, place.row, column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
 
 
 @triton.jit(do_not_specialize=["m", "k", "k2", "k3", "k_steps", "splits"])  # any of the first four can count tokens
@@ -92,7 +130,7 @@ def gemm(
     a: tl.tensor, b: tl.tensor, b_up: tl.tensor, a_row: tl.tensor,
     a_column: tl.tensor, b_row: tl.tensor, b_column: tl.tensor,
     m: tl.tensor, n: tl.tensor, k: tl.tensor, k_steps: tl.tensor, splits: tl.tensor,
-    partials: tl.tensor,  # fp32 [ways, splits, m, n] under a split over K, and then the epilogue is `finish`'s
+    partials: tl.tensor,  # fp32 [ways, splits, m, n + n2 + n3] under a split over K; the epilogue is then `finish`'s
     b_tail: tl.tensor, b_up_tail: tl.tensor,  # `b` and `b_up` again, for the last third of a tile of 96 columns
     b2: tl.tensor, a2: tl.tensor, a2_row: tl.tensor, k2: tl.tensor,
     out2: tl.tensor, out2_row: tl.tensor, n2: tl.tensor, bias2: tl.tensor,
@@ -106,6 +144,7 @@ def gemm(
     TMA_IN: tl.constexpr, A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
     M_DIVISOR: tl.constexpr, K_DIVISOR: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr, SUBTILES: tl.constexpr,
+    WARP_SPECIALIZE: tl.constexpr,
 ) -> None:
     # A tensor's sides are powers of two, so a tile of 96 columns is one of 64 and a tail of 32.
     TAIL: tl.constexpr = 0 if b_tail is None else BLOCK_N // 3
@@ -114,14 +153,15 @@ def gemm(
     m = m // M_DIVISOR * M_DIVISOR  # the same number, now known to allow wide loads
     n_starts, k_starts = _starts(n, n2, n3, BLOCK_N), _starts(k, k2, k3, BLOCK_K)
     tiles_m = tl.cdiv(m, BLOCK_M)
-    tiles_n = n_starts[2]
+    tiles_n = n_starts.end
     tiles = tiles_m * tiles_n
     jobs = tiles if partials is None else tiles * splits
     tl.assume(k_steps > 0)  # or the flattened loop holds the epilogue twice
     # The loads run ahead into the next tile. A counter of its own keeps the epilogue out of that part of the loop.
     finished = tl.program_id(0) - tl.num_programs(0)
     # With two accumulators, a flattened loop clears them while a wgmma is in flight, and ptxas serialises it.
-    for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=TMA_IN and b_up is None):
+    FLATTEN: tl.constexpr = TMA_IN and b_up is None
+    for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WARP_SPECIALIZE):
         tile_m, tile_n = _corner(job if partials is None else job % tiles, tiles_m, tiles_n, GROUP_M)
         row, column = tile_m * BLOCK_M, _within(tile_n, n_starts, n2, n3) * BLOCK_N
         width = _choose(tile_n, n_starts, n, n2, n3)
@@ -135,9 +175,9 @@ def gemm(
             depth = _within(step, k_starts, k2, k3) * BLOCK_K
             length = _choose(step, k_starts, k, k2, k3) // K_DIVISOR * K_DIVISOR
             weight = _pick(tile_n, n_starts, b, b2, b3) if k2 is None else _pick(step, k_starts, b, b2, b3)
-            source = (_pick(step, k_starts, a, a2, a3), _choose(step, k_starts, a_row, a2_row, a3_row), a_column)
+            source = Matrix(_pick(step, k_starts, a, a2, a3), _choose(step, k_starts, a_row, a2_row, a3_row), a_column)
             left = read(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
-            left, place = _rounded(left, PRECISION), (b_row, b_column, length, width, depth)
+            left, place = _rounded(left, PRECISION), _Place(b_row, b_column, length, width, depth)
             right = _read_weight(weight, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
             if b_up is not None:
                 other = _read_weight(b_up, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
@@ -163,48 +203,76 @@ def gemm(
                 apply_epilogue(
                     product, None if b_up is None else up_product,
                     (m, _choose(tile_n, n_starts, n, n2, n3)), row, start,
-                    (_pick(tile_n, n_starts, out, out2, out3), _choose(tile_n, n_starts, out_row, out2_row, out3_row),
-                     out_column),
-                    (residual, residual_row, residual_column),
-                    (None if bias is None else _pick(tile_n, n_starts, bias, bias2, bias3), bias_stride, up_bias,
-                     up_bias_stride),
-                    (pre, up, d_up, hidden, pitch), sums, ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
+                    Matrix(_pick(tile_n, n_starts, out, out2, out3),
+                           _choose(tile_n, n_starts, out_row, out2_row, out3_row), out_column),
+                    Matrix(residual, residual_row, residual_column),
+                    Biases(None if bias is None else _pick(tile_n, n_starts, bias, bias2, bias3), bias_stride, up_bias,
+                           up_bias_stride),
+                    Shards(pre, up, d_up, hidden, pitch), Sums(sums, n), ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
                 )
             else:
                 layer = (finished // tiles).to(tl.int64)
-                write((partials + layer * m * n, n, 1), (m, n), row, start, product)
+                first, total = _side_by_side(tile_n, n_starts, n, n2, n3)
+                shape = (m, _choose(tile_n, n_starts, n, n2, n3))
+                write(Matrix(partials + layer * m * total + first, total, 1), shape, row, start, product)
                 if b_up is not None:
-                    write((partials + (layer + splits) * m * n, n, 1), (m, n), row, start, up_product)
+                    write(Matrix(partials + (layer + splits) * m * total, total, 1), shape, row, start, up_product)
+
+
+@triton.jit
+def _sum_of_splits(
+    partials: tl.tensor, strides: _Strides, splits: tl.tensor, shape: tl.tuple, row: tl.tensor, column: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> Any:
+    """In the order of the splits, so the same bits come of every run."""
+    total = read(Matrix(partials, strides.row, strides.column), shape, row, column, ROWS, COLUMNS).to(tl.float32)
+    if splits is not None:
+        for split in range(1, splits):
+            source = Matrix(partials + tl.cast(split, tl.int64) * strides.split, strides.row, strides.column)
+            total += read(source, shape, row, column, ROWS, COLUMNS).to(tl.float32)
+    return total
 
 
 @triton.jit(do_not_specialize=["m", "splits"])
 def finish(
-    partials: tl.tensor, way_stride: tl.tensor, split_stride: tl.tensor,
+    partials: tl.tensor, up_partials: tl.tensor, split_stride: tl.tensor,
     row_stride: tl.tensor, column_stride: tl.tensor,
-    m: tl.tensor, n: tl.tensor, splits: tl.tensor,
+    m: tl.tensor, n: tl.tensor, splits: tl.tensor,  # None for one
+    out2: tl.tensor, out2_row: tl.tensor, n2: tl.tensor, bias2: tl.tensor,
+    out3: tl.tensor, out3_row: tl.tensor, n3: tl.tensor, bias3: tl.tensor,
     out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
     residual: tl.tensor, residual_row: tl.tensor, residual_column: tl.tensor,
     bias: tl.tensor, bias_stride: tl.tensor, up_bias: tl.tensor, up_bias_stride: tl.tensor,
     pre: tl.tensor, up: tl.tensor, d_up: tl.tensor, hidden: tl.tensor, pitch: tl.tensor, sums: tl.tensor,
     ACTIVATION: tl.constexpr, BACKWARD: tl.constexpr, DTYPE: tl.constexpr, TMA_OUT: tl.constexpr,
-    GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    DIVISOR: tl.constexpr,  # of every stride between rows or splits
+    RAGGED: tl.constexpr,  # some width is no multiple of it
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:
-    """Adds `partials[way, split]` in the order of the splits, so the same bits come of every run."""
-    tiles_n = tl.cdiv(n, BLOCK_N)
-    for tile in range(tl.program_id(0), tl.cdiv(m, BLOCK_M) * tiles_n, tl.num_programs(0)):
-        row, column = tile // tiles_n * BLOCK_M, tile % tiles_n * BLOCK_N
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        up_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        layer = partials
-        for _ in range(splits):
-            acc += read((layer, row_stride, column_stride), (m, n), row, column, BLOCK_M, BLOCK_N).to(tl.float32)
-            if GATED:
-                up_acc += read((layer + way_stride, row_stride, column_stride), (m, n), row, column, BLOCK_M, BLOCK_N)
-            layer += split_stride
-        apply_epilogue(
-            acc, up_acc if GATED else None,
-            (m, n), row, column, (out, out_row, out_column), (residual, residual_row, residual_column),
-            (bias, bias_stride, up_bias, up_bias_stride), (pre, up, d_up, hidden, pitch), sums,
-            ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
-        )
+    """An element is stored only after the product at its place is read, so the two may share memory."""
+    n_starts = _starts(n, n2, n3, BLOCK_N)
+    strides = _Strides(_multiple(split_stride, DIVISOR), _multiple(row_stride, DIVISOR), column_stride)
+    for tile in range(tl.program_id(0), tl.cdiv(m, BLOCK_M) * n_starts.end, tl.num_programs(0)):
+        row, tile_n = tile // n_starts.end * BLOCK_M, tile % n_starts.end
+        column, width = _within(tile_n, n_starts, n2, n3) * BLOCK_N, _choose(tile_n, n_starts, n, n2, n3)
+        first, _ = _side_by_side(tile_n, n_starts, n, n2, n3)
+        if not RAGGED:
+            first = _multiple(first, DIVISOR)
+        # A mask that ends inside a vector makes every access scalar, so a ragged last tile has its own copy of this.
+        for edge in tl.static_range(2 if RAGGED else 1):
+            if not RAGGED or (column + BLOCK_N > width) == (edge == 1):
+                shape = (m, _multiple(width, 1 if edge else DIVISOR))
+                apply_epilogue(
+                    _sum_of_splits(partials + first, strides, splits, shape, row, column, BLOCK_M, BLOCK_N),
+                    None if up_partials is None
+                    else _sum_of_splits(up_partials, strides, splits, shape, row, column, BLOCK_M, BLOCK_N),
+                    shape, row, column,
+                    Matrix(_pick(tile_n, n_starts, out, out2, out3),
+                           _multiple(_choose(tile_n, n_starts, out_row, out2_row, out3_row), DIVISOR), out_column),
+                    Matrix(residual, _multiple(residual_row, DIVISOR), residual_column),
+                    Biases(None if bias is None else _pick(tile_n, n_starts, bias, bias2, bias3), bias_stride, up_bias,
+                           up_bias_stride),
+                    Shards(pre, up, d_up, hidden, _multiple(pitch, DIVISOR)), Sums(sums, n),
+                    ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
+                )
 # fmt: on

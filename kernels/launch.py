@@ -9,16 +9,18 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tp_triton.kernels import gemm
-from tp_triton.kernels.config import Config, Problem, cdiv
+from tp_triton.kernels.config import SMALL_BATCH, Card, Config, Problem, cdiv
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.kernels.launcher import launch
+from tp_triton.kernels.launcher import in_order, launch
 from tp_triton.kernels.pitch import tma_reads, tma_writes, transposed
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 MAX_SIZE = 2**31 - 2**16  # offsets have 64 bits, but a tile's coordinates have 32
 MOST_JOINED = 2
-_FINISH_TILE = (16, 128)
+# Rows, columns and warps, at 16 elements a thread. The large tile keeps memory busy with one block an SM, as beside a
+# transfer, and leaves a quarter as many rows of column sums.
+_FINISH_SMALL, _FINISH_LARGE = (16, 128, 4), (64, 128, 16)
 
 
 class Joined(NamedTuple):
@@ -51,7 +53,8 @@ def describe(
     aligned = all(tma_reads(operand, transposed(operand)) for operand in operands if operand is not None)
     parts = (sizes if len(sizes) > 1 else () for sizes in (widths, depths))
     wide = epilogue.residual is not None and epilogue.residual.itemsize > a.itemsize
-    return Problem(m, n, k, dtype, layout, epilogue.name + "+fp32" * wide, 1 if b_up is None else 2, aligned, *parts)
+    name = f"{epilogue.name}+fp32" if wide else epilogue.name
+    return Problem(m, n, k, dtype, layout, name, 1 if b_up is None else 2, aligned, *parts)
 
 
 def launch_gemm(
@@ -81,56 +84,103 @@ def launch_gemm(
 
     partials = sums = tile = None
     if splits > 1:
-        partials = a.new_empty((problem.ways, splits, m, n), dtype=torch.float32)
+        partials = a.new_empty((problem.ways, splits, m, problem.n), dtype=torch.float32)
         stores = _stores(partials[0, 0], Epilogue(), None, a.dtype, None)
     else:
         sums = _new_sums(epilogue, m, config.block_m)
         if tma and _tma_stores(out, epilogue, joined):
             tile = config.block_m, config.block_n // config.subtiles
         stores = _stores(out, epilogue, sums, a.dtype, tile)
-    more: list[Any] = []
-    for part in joined:
-        more += [right(part.b), left(part.a)]
-        more += [None] * 2 if part.a is None else [None if tma else part.a.stride(0), part.a.shape[1]]
-        if part.out is None:
-            more += [None] * 4
-        else:
-            place = (_descriptor(part.out, *tile), None) if tile else (part.out, part.out.stride(0))
-            more += [*place, part.out.shape[1], part.bias]
+    more = _absent("b{}", "a{}", "a{}_row", "k{}", "out{}", "out{}_row", "n{}", "bias{}")
+    for number, part in enumerate(joined, 2):
+        more[f"b{number}"] = right(part.b)
+        if part.a is not None:
+            more |= {f"a{number}": left(part.a), f"a{number}_row": None if tma else part.a.stride(0)}
+            more[f"k{number}"] = part.a.shape[1]
+        more |= _joined_output(number, part, tile)
     depths = problem.depths or (k,)
     k_steps = max(1, cdiv(sum(cdiv(depth, config.block_k) for depth in depths), splits))  # with k = 0, one of nothing
     # Triton is told only what widens a load, or it would compile again for each kind of token count.
     m_divisor = 16 if not tma and problem.layout[0] == "T" and m % 16 == 0 else 1
     k_divisor = 16 if not tma and problem.layout != "TN" and not any(depth % 16 for depth in depths) else 1
-    launch(
-        gemm.gemm, min(config.tiles(problem), card_of(a.device).most_blocks(sms, config.blocks_per_sm)), a.device,
-        left(a), right(b), right(b_up), *((0, 0, 0, 0) if tma else (*a.stride(), *b.stride())),
-        m, n, k, k_steps, splits, partials, *(right(weight, tail) if tail else None for weight in (b, b_up)),
-        *more, *[None] * 8 * (MOST_JOINED - len(joined)), *stores,
-        tma, a_transposed, b_transposed, "tf32" if problem.dtype == "tf32" else "ieee", m_divisor, k_divisor,
-        config.block_m, config.block_n, config.block_k, config.group_m, config.subtiles,
-        num_warps=config.warps, num_stages=config.stages,
+    (a_row, a_column), (b_row, b_column) = ((0, 0), (0, 0)) if tma else (a.stride(), b.stride())
+    arguments = in_order(
+        gemm.gemm, a=left(a), b=right(b), b_up=right(b_up), a_row=a_row, a_column=a_column, b_row=b_row,
+        b_column=b_column, m=m, n=n, k=k, k_steps=k_steps, splits=splits, partials=partials,
+        b_tail=right(b, tail) if tail else None, b_up_tail=right(b_up, tail) if tail else None, **more, **stores,
+        TMA_IN=tma, A_TRANSPOSED=a_transposed, B_TRANSPOSED=b_transposed,
+        PRECISION="tf32" if problem.dtype == "tf32" else "ieee", M_DIVISOR=m_divisor, K_DIVISOR=k_divisor,
+        BLOCK_M=config.block_m, BLOCK_N=config.block_n, BLOCK_K=config.block_k, GROUP_M=config.group_m,
+        SUBTILES=config.subtiles, WARP_SPECIALIZE=tma and config.warp_specialize,
     )  # fmt: skip
+    blocks = min(config.tiles(problem), card_of(a.device).most_blocks(sms, config.blocks_per_sm))
+    launch(gemm.gemm, blocks, a.device, *arguments, num_warps=config.warps, num_stages=config.stages)
     if partials is not None:
-        launch_finish(partials, out, epilogue, a.dtype, sms)
+        outputs = joined if problem.widths else ()
+        launch_finish(partials[0], None if b_up is None else partials[1], out, epilogue, a.dtype, sms, outputs)
     elif sums is not None:
         torch.sum(sums, 1, out=epilogue.bias_grads)
 
 
 def launch_finish(
-    partials: Tensor, out: Tensor, epilogue: Epilogue, dtype: torch.dtype, sms: int | None = None
+    partials: Tensor,
+    up_partials: Tensor | None,
+    out: Tensor,
+    epilogue: Epilogue,
+    dtype: torch.dtype,
+    sms: int | None = None,
+    joined: Sequence[Joined] = (),
 ) -> None:
-    """`out = epilogue(partials.sum(1))` on `sms` SMs or on all, for `partials` of shape `[ways, splits, m, n]`."""
-    ways, splits, m, n = partials.shape
-    sums = _new_sums(epilogue, m, _FINISH_TILE[0])
-    stores = _stores(out, epilogue, sums, dtype, None)
-    card, tiles = card_of(out.device), cdiv(m, _FINISH_TILE[0]) * cdiv(n, _FINISH_TILE[1])
-    blocks = min(tiles, card.most_blocks(sms or card.sms, tiles))
-    launch(
-        gemm.finish, blocks, out.device, partials, *partials.stride(), m, n, splits, *stores, ways > 1, *_FINISH_TILE
-    )
+    """`out = epilogue(partials.sum(0), up_partials.sum(0))`, on `sms` SMs or on all.
+
+    Both are `[splits, m, n]`, with the same strides. With one split, `partials` may be `out` or the `pre` that is to be
+    written, and `up_partials` may be that `up`. The columns for the `joined` outputs come after those for `out`.
+    """
+    (splits, m, _), card = partials.shape, card_of(out.device)
+    outs = [out, *(part.out for part in joined if part.out is not None)]
+    widths = [matrix.shape[1] for matrix in outs]
+    if splits == 1 and not epilogue.backward:  # a product that is already in its place is not written again
+        if epilogue.bias is None and _is(partials, epilogue.pre):
+            epilogue = epilogue._replace(pre=None)
+        if epilogue.up_bias is None and _is(up_partials, epilogue.up):
+            epilogue = epilogue._replace(up=None)
+
+    rows, columns, warps = tile = finish_tile(splits, m, widths, card)
+    tiles = _count(tile, m, widths)
+    sums = _new_sums(epilogue, m, rows)
+    split_stride = partials.stride(0) if splits > 1 else 0
+    matrices = [*outs, epilogue.residual, epilogue.pre, epilogue.up, epilogue.d_up, epilogue.hidden]
+    strides = [split_stride, partials.stride(1), *(matrix.stride(0) for matrix in matrices if matrix is not None)]
+    divisor = 1 if any(stride % 8 for stride in strides) else 8  # Triton itself sees only multiples of 16
+    more = _absent("out{}", "out{}_row", "n{}", "bias{}")
+    for number, part in enumerate(joined, 2):
+        more |= _joined_output(number, part, None)
+    arguments = in_order(
+        gemm.finish, partials=partials, up_partials=up_partials, split_stride=split_stride,
+        row_stride=partials.stride(1), column_stride=partials.stride(2), m=m, n=widths[0],
+        splits=splits if splits > 1 else None, **more, **_stores(out, epilogue, sums, dtype, None),
+        DIVISOR=divisor, RAGGED=any(width % divisor for width in widths), BLOCK_M=rows, BLOCK_N=columns,
+    )  # fmt: skip
+    launch(gemm.finish, min(tiles, card.most_blocks(sms or card.sms, tiles)), out.device, *arguments, num_warps=warps)
     if sums is not None:
         torch.sum(sums, 1, out=epilogue.bias_grads)
+
+
+def finish_tile(splits: int, m: int, widths: Sequence[int], card: Card) -> tuple[int, int, int]:
+    """Several splits already keep many loads in flight, and would spill registers at the large tile's 16 warps."""
+    large = splits == 1 and m > SMALL_BATCH and _count(_FINISH_LARGE, m, widths) >= card.sms
+    return _FINISH_LARGE if large else _FINISH_SMALL
+
+
+def _count(tile: tuple[int, int, int], m: int, widths: Sequence[int]) -> int:
+    return cdiv(m, tile[0]) * sum(cdiv(width, tile[1]) for width in widths)
+
+
+def _is(product: Tensor | None, matrix: Tensor | None) -> bool:
+    """Whether `product[0]` is `matrix`. Meta tensors have no addresses to compare."""
+    if product is None or matrix is None or product.untyped_storage() is not matrix.untyped_storage():
+        return False
+    return (product.storage_offset(), product.stride()[1:]) == (matrix.storage_offset(), matrix.stride())
 
 
 def _new_sums(epilogue: Epilogue, m: int, block_m: int) -> Tensor | None:
@@ -147,22 +197,35 @@ def _tma_stores(out: Tensor, e: Epilogue, joined: Sequence[Joined]) -> bool:
     )
 
 
+def _absent(*names: str) -> dict[str, Any]:
+    """None for those arguments of each weight that could be joined."""
+    return {name.format(number): None for number in range(2, 2 + MOST_JOINED) for name in names}
+
+
+def _joined_output(number: int, part: Joined, tma_tile: tuple[int, int] | None) -> dict[str, Any]:
+    if part.out is None:
+        return {}
+    out, row = (_descriptor(part.out, *tma_tile), None) if tma_tile else (part.out, part.out.stride(0))
+    return {f"out{number}": out, f"out{number}_row": row, f"n{number}": part.out.shape[1], f"bias{number}": part.bias}
+
+
 def _stores(
     out: Tensor, e: Epilogue, sums: Tensor | None, dtype: torch.dtype, tma_tile: tuple[int, int] | None
-) -> tuple[Any, ...]:
-    """The epilogue's arguments, which both kernels take in the same order."""
-    matrices: list[Any] = [out, e.residual, e.pre, e.up, e.d_up, e.hidden]
-    pitches = {shard.stride(0) for shard in matrices[2:] if shard is not None and len(shard) > 1}
+) -> dict[str, Any]:
+    """The epilogue's arguments, which both kernels take."""
+    shards = dict(pre=e.pre, up=e.up, d_up=e.d_up, hidden=e.hidden)
+    pitches = {shard.stride(0) for shard in shards.values() if shard is not None and len(shard) > 1}
     if len(pitches) > 1:
         raise ValueError(f"an epilogue's shards must have one row stride, not {sorted(pitches)}")
-    if tma := tma_tile is not None:
-        matrices = [_descriptor(matrix, *tma_tile) for matrix in matrices]
-    out_strides, residual_strides = ((0, 0) if tma or t is None else t.stride() for t in (out, e.residual))
-    bias_stride, up_bias_stride = (0 if bias is None else bias.stride(0) for bias in (e.bias, e.up_bias))
-    return (
-        matrices[0], *out_strides, matrices[1], *residual_strides, e.bias, bias_stride, e.up_bias, up_bias_stride,
-        *matrices[2:], 0 if tma else max(pitches, default=0), sums, e.activation, e.backward, DTYPES[dtype], tma,
-    )  # fmt: skip
+    found: dict[str, Any] = dict(out=out, residual=e.residual, **shards)
+    if tma_tile is not None:
+        found = {name: _descriptor(matrix, *tma_tile) for name, matrix in found.items()}
+    for name, matrix in (("out", out), ("residual", e.residual)):
+        found[f"{name}_row"], found[f"{name}_column"] = (0, 0) if tma_tile or matrix is None else matrix.stride()
+    for name, bias in (("bias", e.bias), ("up_bias", e.up_bias)):
+        found[name], found[f"{name}_stride"] = bias, 0 if bias is None else bias.stride(0)
+    found |= dict(pitch=0 if tma_tile else max(pitches, default=0), sums=sums, ACTIVATION=e.activation)
+    return found | dict(BACKWARD=e.backward, DTYPE=DTYPES[dtype], TMA_OUT=tma_tile is not None)
 
 
 def _descriptor(matrix: Tensor | None, rows: int, columns: int, by_columns: bool = False) -> Any:

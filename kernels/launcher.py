@@ -48,6 +48,13 @@ def launch(kernel: Any, blocks: int, device: torch.device, *arguments: Any, **op
     request.run() if this_thread.watcher is None else this_thread.watcher.launch(request)
 
 
+def in_order(kernel: Any, /, **arguments: Any) -> list[Any]:
+    """The kernel's arguments, given by name. A replay patches addresses in by their place."""
+    if arguments.keys() != set(kernel.arg_names):
+        raise TypeError(f"the kernel and its launch differ in {sorted(arguments.keys() ^ set(kernel.arg_names))}")
+    return [arguments[name] for name in kernel.arg_names]
+
+
 def unrepeatable() -> None:
     """Tells a watcher that the call does more than a list of launches can repeat."""
     if this_thread.watcher is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.kernels.launcher import launch
-from tp_triton.kernels.tile import read, write
+from tp_triton.kernels.tile import Matrix, read, write
 
 _TILE = 4096
 _STATISTICS_WARPS, _GRADIENT_WARPS = 16, 8  # the other way round, each spills at some widths
@@ -51,7 +51,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> Any:
 # fmt: off
 @triton.jit
 def _fold(
-    logits: tl.tuple, shape: tl.tuple, row: tl.tensor, start: tl.tensor, cap: tl.tensor,
+    logits: Matrix, shape: tl.tuple, row: tl.tensor, start: tl.tensor, cap: tl.tensor,
     top: tl.tensor, mass: tl.tensor, total: tl.tensor,
 ) -> Any:
     """Adds a tile. Each place in it has a running maximum of its own, so threads meet only at the row's end."""
@@ -70,7 +70,7 @@ def loss_statistics(
     column: tl.tensor, keep: tl.tensor, share: tl.tensor, cap: tl.tensor, out: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
-    row, matrix = tl.program_id(0) * ROWS, (logits, row_stride, column_stride)
+    row, matrix = tl.program_id(0) * ROWS, Matrix(logits, row_stride, column_stride)
     top = tl.full((ROWS, COLUMNS), _LOWEST, tl.float32)
     mass = tl.zeros((ROWS, COLUMNS), tl.float32)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -97,7 +97,7 @@ def loss_statistics(
 
 @triton.jit
 def _gradient_tile(
-    logits: tl.tuple, out: tl.tuple, shape: tl.tuple, row: tl.tensor, start: tl.tensor,
+    logits: Matrix, out: Matrix, shape: tl.tuple, row: tl.tensor, start: tl.tensor,
     column: tl.tensor, keep: tl.tensor, share: tl.tensor, cap: tl.tensor, normaliser: tl.tensor, d_loss: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
@@ -123,7 +123,7 @@ def loss_gradient(
 ) -> None:
     across = tl.cdiv(n, COLUMNS)
     row, start = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * COLUMNS
-    source, result = (logits, row_stride, column_stride), (out, out_stride, 1)
+    source, result = Matrix(logits, row_stride, column_stride), Matrix(out, out_stride, 1)
     whole = n // COLUMNS * COLUMNS
     # At most one turn. As a branch, it would be merged with the one below and lose its vector loads.
     for _ in range(start, whole, across * COLUMNS):

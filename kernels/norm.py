@@ -11,7 +11,7 @@ from torch import Tensor
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.launcher import launch
-from tp_triton.kernels.tile import read, read_vector, write, write_sums
+from tp_triton.kernels.tile import Matrix, read, read_vector, write, write_sums
 
 MAX_WIDTH = 65536
 _SUM_TILE = (64, 32)
@@ -33,16 +33,16 @@ def norm(
     CENTRE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS
-    value = read((x, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
+    value = read(Matrix(x, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
     if branch is not None:
-        value += read((branch, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
+        value += read(Matrix(branch, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
         value = value.to(total.dtype.element_ty).to(tl.float32)  # backward sees the rounded sum, so forward does too
-        write((total, n, 1), (m, n), row, 0, value)
+        write(Matrix(total, n, 1), (m, n), row, 0, value)
     value, _ = _standardise(value, n, eps, CENTRE)
     value *= read_vector(weight, 1, n, 0, COLUMNS)
     if bias is not None:
         value += read_vector(bias, 1, n, 0, COLUMNS)
-    write((out, n, 1), (m, n), row, 0, value)
+    write(Matrix(out, n, 1), (m, n), row, 0, value)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -54,8 +54,8 @@ def norm_backward(
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
     for row in range(tl.program_id(0) * ROWS, m, tl.num_programs(0) * ROWS):
-        unit, scale = _standardise(read((x, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32), n, eps, CENTRE)
-        grad = read((d_out, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
+        unit, scale = _standardise(read(Matrix(x, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32), n, eps, CENTRE)
+        grad = read(Matrix(d_out, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
         d_weight += tl.where((row + tl.arange(0, ROWS) < m)[:, None], grad * unit, 0.0)  # with eps = 0, padding is NaN
         d_bias += grad
         grad *= read_vector(weight, 1, n, 0, COLUMNS)
@@ -64,8 +64,8 @@ def norm_backward(
             grad -= tl.sum(grad, 1)[:, None] / n
         grad = (grad - unit * along) * scale
         if d_skip is not None:
-            grad += read((d_skip, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
-        write((dx, n, 1), (m, n), row, 0, grad)
+            grad += read(Matrix(d_skip, n, 1), (m, n), row, 0, ROWS, COLUMNS).to(tl.float32)
+        write(Matrix(dx, n, 1), (m, n), row, 0, grad)
     write_sums(sums, tl.program_id(0), n, 0, d_weight)
     write_sums(sums, tl.num_programs(0) + tl.program_id(0), n, 0, d_bias)
 
@@ -81,8 +81,8 @@ def norm_sums(
         if grads[which] is not None:
             total = tl.zeros((ROWS, COLUMNS), tl.float32)
             for row in range(0, m, ROWS):
-                total += read((sums + m.to(tl.int64) * n * which, n, 1), (m, n), row, column, ROWS, COLUMNS)
-            write((grads[which], 0, 1), (1, n), 0, column, tl.sum(total, 0)[None, :])
+                total += read(Matrix(sums + m.to(tl.int64) * n * which, n, 1), (m, n), row, column, ROWS, COLUMNS)
+            write(Matrix(grads[which], 0, 1), (1, n), 0, column, tl.sum(total, 0)[None, :])
 # fmt: on
 
 

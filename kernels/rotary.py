@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.launcher import launch
-from tp_triton.kernels.tile import read, write
+from tp_triton.kernels.tile import Matrix, read, write
 
 _HEADS = 4  # that share a program's sines and cosines
 _TURN = tl.constexpr(2 * pi)
@@ -32,10 +32,10 @@ def _cos_sin(turns: tl.tensor) -> Any:
 @triton.jit
 def _turn(x: tl.tuple, out: tl.tuple, shape: tl.tuple, row: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> None:
     """One head. `x` and `out` are its first feature's address and a row's stride, and `shape` is that of a half."""
-    first = read((x[0], x[1], 1), shape, row, 0, cos.shape[0], cos.shape[1]).to(tl.float32)
-    second = read((x[0] + shape[1], x[1], 1), shape, row, 0, cos.shape[0], cos.shape[1]).to(tl.float32)
-    write((out[0], out[1], 1), shape, row, 0, first * cos - second * sin)
-    write((out[0] + shape[1], out[1], 1), shape, row, 0, second * cos + first * sin)
+    first = read(Matrix(x[0], x[1], 1), shape, row, 0, cos.shape[0], cos.shape[1]).to(tl.float32)
+    second = read(Matrix(x[0] + shape[1], x[1], 1), shape, row, 0, cos.shape[0], cos.shape[1]).to(tl.float32)
+    write(Matrix(out[0], out[1], 1), shape, row, 0, first * cos - second * sin)
+    write(Matrix(out[0] + shape[1], out[1], 1), shape, row, 0, second * cos + first * sin)
 
 
 # fmt: off

@@ -1,28 +1,40 @@
 """Reading and writing one tile of a matrix, by TMA or by pointers.
 
-A matrix is `(base, row_stride, column_stride)`. Under TMA the base is a descriptor and the strides are unused.
 Either way, reads outside the matrix give zero and writes there are dropped.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 
+class Matrix(NamedTuple):
+    """Under TMA the base is a descriptor, and the strides are unused."""
+
+    base: Any
+    row_stride: Any
+    column_stride: Any
+
+
 @triton.jit
 def _pointers(
-    matrix: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    matrix: Matrix, shape: tl.tuple, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Any:
+    height, width = shape
     rows = row + tl.arange(0, ROWS)
     columns = column + tl.arange(0, COLUMNS)
-    pointers = matrix[0] + rows.to(tl.int64)[:, None] * matrix[1] + columns.to(tl.int64)[None, :] * matrix[2]
-    return pointers, (rows < shape[0])[:, None] & (columns < shape[1])[None, :]
+    pointers = (
+        matrix.base
+        + rows.to(tl.int64)[:, None] * matrix.row_stride
+        + columns.to(tl.int64)[None, :] * matrix.column_stride
+    )
+    return pointers, (rows < height)[:, None] & (columns < width)[None, :]
 
 
 @triton.jit
 def read(
-    matrix: tl.tuple,
+    matrix: Matrix,
     shape: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
@@ -35,21 +47,21 @@ def read(
         pointers, inside = _pointers(matrix, shape, row, column, ROWS, COLUMNS)
         tile = tl.load(pointers, inside, other=0.0)
     elif TRANSPOSED:
-        tile = matrix[0].load([column, row]).T
+        tile = matrix.base.load([column, row]).T
     else:
-        tile = matrix[0].load([row, column])
+        tile = matrix.base.load([row, column])
     return tile
 
 
 @triton.jit
 def write(
-    matrix: tl.tuple, shape: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor, TMA: tl.constexpr = False
+    matrix: Matrix, shape: tl.tuple, row: tl.tensor, column: tl.tensor, tile: tl.tensor, TMA: tl.constexpr = False
 ) -> None:
     if TMA:
-        matrix[0].store([row, column], tile.to(matrix[0].dtype))
+        matrix.base.store([row, column], tile.to(matrix.base.dtype))
     else:
         pointers, inside = _pointers(matrix, shape, row, column, tile.shape[0], tile.shape[1])
-        tl.store(pointers, tile.to(matrix[0].dtype.element_ty), inside)
+        tl.store(pointers, tile.to(matrix.base.dtype.element_ty), inside)
 
 
 @triton.jit

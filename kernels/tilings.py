@@ -32,19 +32,38 @@ _TMA = (
 )
 # Three rows of the widest gated tiles, at 257 to 384 tokens, leave a third of an H100 idle. These are of the output.
 _GATED_TMA = (Tiling(Config(128, 96, 64, 8, 4, subtiles=3, tma=True), 0.88, 0.88),)
+# Only tuned: they have never run, and a default must not rest on that. Four warps would spill in most epilogues.
+_SPECIALISED = (
+    Config(128, 256, 64, 8, 4, subtiles=4, tma=True, warp_specialize=True),
+    Config(128, 128, 64, 8, 5, subtiles=2, tma=True, warp_specialize=True),
+)
 _POINTER = (  # with 8 warps, two blocks would not fit an SM's registers
     Tiling(Config(128, 128, 32, 4, 4, subtiles=4, blocks_per_sm=2), 1.0),
     Tiling(Config(128, 128, 32, 4, 3, subtiles=4, blocks_per_sm=2), 0.9),
-    Tiling(Config(64, 64, 32, 4, 3, blocks_per_sm=2), 0.6),
+    Tiling(Config(64, 64, 64, 4, 4, blocks_per_sm=2), 0.6),
     Tiling(Config(128, 128, 32, 4, 3, subtiles=2, blocks_per_sm=2)),
     Tiling(Config(128, 64, 32, 4, 4, subtiles=2, blocks_per_sm=2)),
     Tiling(Config(64, 128, 32, 4, 4, subtiles=2, blocks_per_sm=2)),
-    Tiling(Config(128, 256, 32, 8, 4, subtiles=4), beside_rate=1.0),
-    Tiling(Config(128, 128, 64, 8, 3, subtiles=2), beside_rate=0.85),
-    Tiling(Config(128, 64, 64, 8, 3), beside_rate=0.6),
+    Tiling(Config(128, 256, 32, 8, 4, subtiles=4), 0.95, 1.0),
+    Tiling(Config(128, 128, 64, 8, 4, subtiles=4), beside_rate=0.85),
+    Tiling(Config(128, 64, 64, 8, 4), beside_rate=0.6),
     Tiling(Config(128, 256, 64, 8, 3, subtiles=4)),
     Tiling(Config(128, 256, 32, 8, 3, subtiles=4)),
     Tiling(Config(256, 128, 32, 8, 3, subtiles=4)),
+)
+# Up to 256 rows there are too few tiles to give an SM two. So one block has all the warps and the bytes in flight.
+_MID_POINTER = (
+    Tiling(Config(128, 256, 32, 8, 4, subtiles=4), 0.95, 0.95),
+    Tiling(Config(128, 128, 64, 8, 4, subtiles=4), 0.85, 0.85),
+    Tiling(Config(128, 64, 64, 8, 4), 0.6, 0.6),
+    Tiling(Config(64, 128, 64, 8, 4), 0.6, 0.6),
+    Tiling(Config(64, 64, 128, 8, 4), 0.4, 0.4),
+    Tiling(Config(128, 256, 64, 8, 3, subtiles=4)),
+    Tiling(Config(256, 128, 32, 8, 4, subtiles=4)),
+    Tiling(Config(128, 128, 32, 4, 4, subtiles=4, blocks_per_sm=2)),
+    Tiling(Config(128, 64, 64, 4, 3, subtiles=2, blocks_per_sm=2)),
+    Tiling(Config(64, 128, 64, 4, 3, subtiles=2, blocks_per_sm=2)),
+    Tiling(Config(64, 64, 64, 4, 4, blocks_per_sm=2)),
 )
 _NARROW = (  # fp32, and loads that cannot vectorise
     Tiling(Config(64, 64, 32, 4, 3, subtiles=2, blocks_per_sm=2), 1.0),
@@ -80,6 +99,13 @@ _SMALL_TMA = (
 )
 _LAST_RESORT = Config(32, 32, 16, 4, 2)
 
+_MID_BATCH = 256  # up to this many rows, a tiling is ranked together with its split over K
+# Assumed, in the multiply-adds that an SM does in the same time.
+_WEIGHT_READ = 200  # for each element: a card's multiply-adds over the 16-bit elements that it reads a second
+_PARTIAL_SUM = 512  # of an H100, for each element that is written in fp32 and read again
+_SECOND_LAUNCH = 10**7  # of an H100: about 4 microseconds
+_OLDER_SM_RATE = 0.35  # an SM with the A100's matrix instructions, against the H100's
+
 
 def modelled_tiles() -> tuple[tuple[int, int, float], ...]:
     """The rows, columns and rate of each of Hopper's defaults."""
@@ -93,12 +119,19 @@ def prefers_tma(card: Card) -> bool:
 
 def defaults(problem: Problem, card: Card, sms: int) -> list[Config]:
     """Untuned configurations for `sms` free multiprocessors, best first. The last fits any card."""
-    times = {}
+    times: dict[Config, float] = {}
     for tiling in _family(problem, card, sms):
         config, rate = _within_registers(tiling.config, problem), tiling.beside_rate if sms < card.sms else tiling.rate
-        if rate and config.fits(problem, card):
-            times[config] = cdiv(config.tiles(problem), sms) * config.block_m * config.block_n / rate
-    return [*(_fill_card(config, problem, sms) for config in sorted(times, key=times.__getitem__)), _LAST_RESORT]
+        if not rate or not config.fits(problem, card):
+            continue
+        if SMALL_BATCH < problem.m <= _MID_BATCH and any(_fast_loads(problem, card)):
+            counts = range(1, _most_splits(problem) + 1)
+            time, split_k = min((_mid_batch_time(config, count, rate, problem, card, sms), count) for count in counts)
+            times[_split(config, problem, split_k)] = time
+        else:
+            waves = cdiv(config.tiles(problem), sms)
+            times[_fill_card(config, problem, sms)] = waves * config.block_m * config.block_n / rate
+    return [*sorted(times, key=times.__getitem__), _LAST_RESORT]
 
 
 def worth_timing(problem: Problem, card: Card, sms: int) -> list[Config]:
@@ -111,16 +144,35 @@ def worth_timing(problem: Problem, card: Card, sms: int) -> list[Config]:
         roomier = (replace(config, blocks_per_sm=blocks) for blocks in range(config.blocks_per_sm, 0, -1))
         if fitting := next((option for option in roomier if option.fits(problem, card)), None):
             found += _variants(fitting, problem, sms)
+    if card.specialises_warps and problem.m > SMALL_BATCH and _fast_loads(problem, card)[0]:
+        found += [config for config in _specialised(problem) if config.fits(problem, card)]
     return list(dict.fromkeys(found))
+
+
+def _specialised(problem: Problem) -> Iterator[Config]:
+    """Shaped so that Triton 3.8 builds them, and without spills."""
+    backward, activated = problem.epilogue.startswith("d"), not problem.epilogue.startswith("none")
+    for config in _SPECIALISED:
+        config = replace(config, block_n=config.block_n // problem.ways)
+        if backward or problem.epilogue.endswith("+fp32"):
+            config = replace(config, subtiles=2 * config.subtiles)
+        if (activated and not backward) or problem.ways == 2:
+            # Triton gives each subtile's exponential warps of its own, and runs out of registers or fails in a pass.
+            config = replace(config, subtiles=1)
+        yield config
+
+
+def _fast_loads(problem: Problem, card: Card) -> tuple[bool, bool]:
+    """Whether 16-bit operands can go by TMA, and whether by vectorised pointer loads."""
+    fast = problem.aligned and problem.itemsize == 2
+    # Pointer loads are vectorised only along a side that Triton sees is a multiple of 16. Scalar ones need small tiles.
+    sides = (problem.k if problem.layout[0] == "N" else problem.m, problem.n if problem.layout[1] == "N" else problem.k)
+    return fast and prefers_tma(card), fast and not any(side % 16 for side in (*sides, *problem.depths))
 
 
 def _family(problem: Problem, card: Card, sms: int) -> list[Tiling]:
     """The tilings that suit the card, its free SMs and the operands, shaped to the problem."""
-    fast = problem.aligned and problem.itemsize == 2
-    tma = fast and prefers_tma(card)
-    # Pointer loads are vectorised only along a side that Triton sees is a multiple of 16. Scalar ones need small tiles.
-    sides = (problem.k if problem.layout[0] == "N" else problem.m, problem.n if problem.layout[1] == "N" else problem.k)
-    vectorised = fast and not any(side % 16 for side in (*sides, *problem.depths))
+    tma, vectorised = _fast_loads(problem, card)
     small, beside = problem.m <= SMALL_BATCH, sms < card.sms
 
     def shaped(config: Config) -> Config:
@@ -130,6 +182,8 @@ def _family(problem: Problem, card: Card, sms: int) -> list[Tiling]:
         return replace(config, block_n=config.block_n // problem.ways)
 
     family: tuple[Tiling, ...] = _TMA if tma else _POINTER if vectorised else _NARROW
+    if family is _POINTER and problem.m <= _MID_BATCH:
+        family = _MID_POINTER
     if small:
         family = (*(_SMALL_BESIDE if beside else _SMALL), *_SMALL_TMA * tma)
     usable = [tiling for tiling in family if not beside or tiling.config.blocks_per_sm == 1]
@@ -145,17 +199,43 @@ def _within_registers(config: Config, problem: Problem) -> Config:
     backward = problem.epilogue == "dgelu+gated" or (problem.epilogue.startswith("d") and not config.tma)
     if (backward or problem.epilogue.endswith("+fp32")) and config.subtiles == 4 and config.block_n >= 128:
         config = replace(config, subtiles=8)
-    if problem.layout != "NT" and not config.tma and config.block_m == config.block_n == 128:
-        config = replace(config, stages=3, subtiles=2 if problem.layout == "TN" else config.subtiles)
-    return config
+    if config.tma or config.block_m * config.block_n < 128 * 32 * config.warps:
+        return config
+    # The accumulators take half of each thread's registers, and pointers most of the rest.
+    if problem.layout == "TN":
+        return replace(config, subtiles=1) if config.warps == 8 else replace(config, stages=3, subtiles=2)
+    if backward and config.warps == 4:
+        return replace(config, stages=3)
+    return replace(config, subtiles=8) if problem.depths else config
+
+
+def _split(config: Config, problem: Problem, split_k: int) -> Config:
+    if split_k > 1 and problem.ways == 2 and not config.tma and config.block_n == 128:
+        config = replace(config, subtiles=8)  # or storing both products in fp32 spills registers
+    return replace(config, split_k=split_k)
+
+
+def _most_splits(problem: Problem) -> int:
+    """Each keeps 512 of K, to pay for the second launch."""
+    return max(1, min(problem.k // 512, 16))
+
+
+def _mid_batch_time(config: Config, split_k: int, rate: float, problem: Problem, card: Card, sms: int) -> float:
+    """The busiest SM's. Small tiles fill the card but read their operands more often; large ones need a split."""
+    elements = cdiv(config.tiles(problem) * split_k, sms) * config.block_m * config.block_n * problem.ways
+    products = elements * problem.k / split_k / rate
+    time = max(products, problem.n * problem.ways * problem.k * _WEIGHT_READ / sms)
+    if split_k > 1:
+        time += (elements * _PARTIAL_SUM + _SECOND_LAUNCH) * (1.0 if prefers_tma(card) else _OLDER_SM_RATE)
+    return time
 
 
 def _fill_card(config: Config, problem: Problem, sms: int) -> Config:
-    """Split K where a quarter of the SMs would idle, keeping 512 of K a split to pay for the second launch."""
+    """Split K where a quarter of the SMs would idle."""
     tiles = max(1, config.tiles(problem))
-    if 4 * tiles > 3 * sms or problem.widths:
+    if 4 * tiles > 3 * sms:
         return config
-    return replace(config, split_k=max(1, min(sms * config.blocks_per_sm // tiles, problem.k // 512, 16)))
+    return _split(config, problem, max(1, min(sms * config.blocks_per_sm // tiles, _most_splits(problem))))
 
 
 def _variants(config: Config, problem: Problem, sms: int) -> Iterator[Config]:
@@ -163,7 +243,7 @@ def _variants(config: Config, problem: Problem, sms: int) -> Iterator[Config]:
     slots, tiles = sms * config.blocks_per_sm, config.tiles(problem)
     most = min(slots // tiles, problem.k // (2 * config.block_k), 32)
     for split_k in sorted({most, most // 2}):  # a split over K fills the SMs that would idle
-        if split_k > 1 and not problem.widths:
-            yield replace(config, split_k=split_k)
+        if split_k > 1:
+            yield _split(config, problem, split_k)
     if tiles > 2 * slots and config.block_m * config.block_n * problem.ways == 128 * 256 and config.stages == 4:
         yield replace(config, group_m=16)

@@ -25,12 +25,13 @@ torch.set_num_threads(1)
 with suppress(OSError):  # only for speed: gloo's threads would preempt each other, and spin. Children inherit it.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-from tests import ranks  # noqa: E402
+from tests.support import ranks  # noqa: E402
 from tp_triton.schedule import tables  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="renew the parts of the manual that tests write")
+    parser.addoption("--part", choices=["quick", "rest"], help="only what `make test` runs, or only the other tests")
 
 
 def pytest_generate_tests(metafunc):
@@ -39,18 +40,34 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("mesh", marker.args if marker else [2], ids=lambda count: f"{count}ranks")
 
 
-def pytest_collection_modifyitems(items):
+def quick_ones(items):
+    """One case of every test that takes seconds at most: its first on two ranks, if it has one."""
+    chosen = {}
+    for item in sorted(items, key=lambda item: "2ranks" not in item.name):
+        if not any(map(item.get_closest_marker, ("slow", "long", "hub"))):
+            chosen.setdefault((item.path, item.originalname), item)
+    return set(chosen.values())
+
+
+def pytest_collection_modifyitems(config, items):
     """Files with slow tests go first, so that the short ones even out the workers' ends."""
+    if part := config.getoption("--part"):
+        quick = quick_ones(items)
+        left_out = set(items) - quick if part == "quick" else quick
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def fork_server(request):
-    """A fixture, so that the server and its children inherit pytest's capture of their output."""
+def fork_servers(request):
+    """A fixture, so that the servers and their children inherit pytest's capture of their output."""
     gc.freeze()  # or each full collection walks all that was imported
-    if any("mesh" in item.fixturenames or item.get_closest_marker("slow") for item in request.session.items):
-        ranks.start_server()
+    items = request.session.items
+    counts = [item.callspec.params["mesh"] for item in items if "mesh" in item.fixturenames]
+    if counts or any(item.get_closest_marker("slow") for item in items):
+        ranks.start_servers(max(counts, default=1))
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.commands import ROOT, python
+from tests.support.commands import ROOT, python
 
 MODULES = {
     ".".join(("tp_triton", *path.relative_to(base).with_suffix("").parts)): path
@@ -43,7 +43,10 @@ def test_an_installed_copy_works(source, tmp_path):
     assert report["passed"] and report["backend"].startswith("triton")
 
 
-LAYERS = "kernels private trace sharding schedule comm compute ops nn models tuning cli".split()  # noqa: SIM905
+LAYERS = (
+    "kernels", "private", "imports", "trace", "timer", "sharding", "schedule", "compute", "comm", "ops", "nn",
+    "verification", "models", "integrations", "tuning", "cli",
+)  # fmt: skip
 
 
 def test_imports_go_one_way():

@@ -1,5 +1,6 @@
 """`tp.explain()`: a record of what the layers chose, and why."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,23 +34,15 @@ class GemmChoice(NamedTuple):
         return f"  gemm {p.m}x{n}x{k} {p.layout} {p.dtype} {p.epilogue}: {how} ({self.reason})"
 
 
-class _Message(NamedTuple):
+class Collective(NamedTuple):
     kind: str
     nbytes: int  # of the whole message: an all-gather's output, a reduce-scatter's input
-
-
-class Collective(_Message):
-    transport = "nccl"  # or "peer", or the process group's other backend, such as "gloo"
+    transport: str  # "nccl" or "peer", or the process group's other backend, such as "gloo"
+    overlapped: bool  # with compute
 
     def __str__(self) -> str:
-        return f"  {self.kind} {self.nbytes:,} bytes by {'peer memory' if self.transport == 'peer' else self.transport}"
-
-
-class Overlapped(Collective):
-    """One that runs beside compute."""
-
-    def __str__(self) -> str:
-        return f"{super().__str__()}, beside compute"
+        how = "peer memory" if self.transport == "peer" else self.transport
+        return f"  {self.kind} {self.nbytes:,} bytes by {how}{', beside compute' if self.overlapped else ''}"
 
 
 class Unfused(NamedTuple):
@@ -103,6 +96,24 @@ def explain() -> Iterator[Trace]:
         open_traces.remove(trace)
 
 
+class _Thread(threading.local):
+    rehearsing = False
+
+
+this_thread = _Thread()
+
+
+@contextmanager
+def rehearsal(on: bool = True) -> Iterator[None]:
+    """Inside, this thread's layers choose their kernels, measuring any that are new, but launch and record none."""
+    before, this_thread.rehearsing = this_thread.rehearsing, on
+    try:
+        yield
+    finally:
+        this_thread.rehearsing = before
+
+
 def record(event: Event) -> None:
-    for trace in open_traces:
-        trace.events.append(event)
+    if not this_thread.rehearsing:
+        for trace in open_traces:
+            trace.events.append(event)

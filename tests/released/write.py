@@ -1,8 +1,9 @@
-"""Wrote the files beside it, with the code of release 0.1.0 (commit dc8f8a2). They stand for what users have stored, so
-never write them again with later code. With a checkout of that commit in PYTHONPATH, and from this folder:
+"""Wrote the files beside it, with the code of the two releases that were numbered 0.1.0. They stand for what users have
+stored, so never write them again with later code. With a checkout of the commit in PYTHONPATH, and from this folder:
 
-    torchrun --nproc-per-node 2 write.py checkpoints
-    TRITON_INTERPRET=1 python write.py table    # once under Triton 3.6, and once under 3.8
+    torchrun --nproc-per-node 2 write.py checkpoints dc8f8a2
+    torchrun --nproc-per-node 2 write.py checkpoints ec151ca
+    TRITON_INTERPRET=1 python write.py table    # at dc8f8a2: once under Triton 3.6, and once under 3.8
 
 The weights are random. Every figure in the table is invented, and none was measured.
 """
@@ -22,20 +23,28 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tp_triton as tp
 
-NAMES = ("block", "gpt2", "llama")
+RELEASES = {"dc8f8a2": ("block", "gpt2", "llama"), "ec151ca": ("gpt2_square", "gpt_oss", "phi3", "qwen2")}
+NAMES = tuple(name for names in RELEASES.values() for name in names)
 
 
-def build(name, mesh):
-    """On two ranks, the block's one KV head is shared, and Llama's two are not."""
+def build(name, mesh, **options):
+    """On two ranks, the block's one KV head is shared, Llama's two are not, and Qwen2's three heads split unevenly."""
     if name == "block":
-        return tp.ParallelBlock(16, 4, 22, num_kv_heads=1, gated=True, rope_theta=1e4, mesh=mesh)
+        return tp.ParallelBlock(16, 4, 22, num_kv_heads=1, gated=True, rope_theta=1e4, mesh=mesh, **options)
     sizes = dict(vocab_size=19, hidden_size=16, num_attention_heads=4, num_hidden_layers=1, max_position_embeddings=8)
     own = {
         "gpt2": dict(n_inner=22, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0),
         "llama": dict(intermediate_size=22, num_key_value_heads=2),
+        "gpt2_square": dict(n_inner=16, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0),
+        "gpt_oss": dict(
+            intermediate_size=8, num_key_value_heads=2, head_dim=4, num_local_experts=2, num_experts_per_tok=2
+        ),
+        "phi3": dict(intermediate_size=10, num_key_value_heads=2, pad_token_id=0),
+        "qwen2": dict(intermediate_size=10, hidden_size=12, num_attention_heads=3, num_key_value_heads=3),
     }
-    config = transformers.AutoConfig.for_model(name, bos_token_id=1, eos_token_id=2, **sizes, **own[name])
-    return tp.parallelize(transformers.AutoModelForCausalLM.from_config(config), mesh)
+    family = name.removesuffix("_square")
+    config = transformers.AutoConfig.for_model(family, bos_token_id=1, eos_token_id=2, **sizes | own[name])
+    return tp.parallelize(transformers.AutoModelForCausalLM.from_config(config), mesh, **options)
 
 
 def adam(model):
@@ -53,9 +62,9 @@ def step(model, optimizer, x):
     optimizer.zero_grad()
 
 
-def write_checkpoints():
+def write_checkpoints(commit):
     mesh = init_device_mesh("cpu", (2,))
-    for name in NAMES:
+    for name in RELEASES[commit]:
         torch.manual_seed(0)
         model, x = build(name, mesh), torch.randn(2, 5, 16) if name == "block" else torch.randint(19, (2, 5))
         optimizer = adam(model)
@@ -98,4 +107,4 @@ def write_table():
 
 
 if __name__ == "__main__":
-    {"checkpoints": write_checkpoints, "table": write_table}[sys.argv[1]]()
+    {"checkpoints": write_checkpoints, "table": write_table}[sys.argv[1]](*sys.argv[2:])

@@ -7,7 +7,7 @@ from math import gcd
 import torch
 
 from tp_triton.kernels.activation import ACTIVATIONS
-from tp_triton.models.options import Options
+from tp_triton.models.plan import Options
 from tp_triton.models.sizes import Sizes, check_options, model_sizes
 from tp_triton.schedule.transports import TRANSPORTS
 from tp_triton.tuning.shard import Shard

@@ -4,9 +4,7 @@ Each rank also holds the dense model and a float64 copy of it, with their gradie
 """
 
 import copy
-from collections.abc import Iterator
 from functools import partial
-from math import hypot, isfinite, sqrt
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -19,19 +17,19 @@ from torch.overrides import TorchFunctionMode
 import tp_triton as tp
 from tp_triton.cli import outcome
 from tp_triton.comm.agreement import exchange
-from tp_triton.models.families import import_transformers
+from tp_triton.models.compat import import_transformers, is_conv1d
 from tp_triton.models.io.config import class_of
-from tp_triton.models.options import DEFAULTS, Options
-from tp_triton.models.recognition.inputs import candidates
-from tp_triton.models.runtime.mlp import FusedForward
-from tp_triton.models.surgery import is_conv1d
-from tp_triton.nn import reference
+from tp_triton.models.mlp import FusedMLP
+from tp_triton.models.plan import DEFAULTS, Options
+from tp_triton.models.roles import role_of
+from tp_triton.models.small import inputs_for
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
-from tp_triton.trace import Collective
+from tp_triton.trace import Trace
+from tp_triton.verification import reference, rounding, runner
 
 _SENTENCE, _NEW_TOKENS = "The three largest cities in Europe are", 4
 _TRAINING_TOKENS = 128
-_ORDERS = 8  # of PyTorch's sums, over which its error is taken once a gradient has failed
+_ORDERS = 8  # of PyTorch's sums, over which its error is taken on a batch where a result has failed
 
 
 def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Options = DEFAULTS) -> dict[str, Any]:
@@ -44,37 +42,31 @@ def check_model(name: str, mesh: DeviceMesh, dtype: torch.dtype, options: Option
     exact, (tokenizer, inputs) = in_float64(dense), _inputs(name, dense)
     seen: dict[str, Tensor] = {}  # the input of each fused MLP that runs
     for key, module in ours.named_modules():
-        if isinstance(module, FusedForward) and (style := module.tp_mlp) and not style.packed:
-            dense.get_submodule(f"{key}.{style.first}").register_forward_pre_hook(partial(_keep_input, seen, key))
+        if (role := role_of(module, FusedMLP)) and not role.style.packed:
+            dense.get_submodule(f"{key}.{role.style.first}").register_forward_pre_hook(partial(_keep_input, seen, key))
 
     with torch.no_grad():
         texts = {"text": ours, "dense_text": dense} if dense.can_generate() else {}
         tokens = {key: _generate(model, inputs) for key, model in texts.items()}
         _round_as_split(dense, ours)
-        with tp.explain() as trace:
-            mine = ours(**inputs)
-        what = next(iter(mine))  # the logits, or without a head the last hidden state
-        precise = _widened(inputs)
-        plain, truth = dense(**inputs)[what], exact(**precise)[what]
-        verdicts = {what: reference.judge(mine[what], plain, truth)}
+        precise, traces, calls = _widened(inputs), [], []
+        what, plain = next(iter(dense(**inputs).items()))  # the logits, or without a head the last hidden state
+        truth = exact(**precise)[what]
+        for call in range(runner.CALLS):
+            with runner.explaining(call) as trace:
+                calls.append({what: rounding.judge(ours(**inputs)[what], plain, truth)})
+            traces.append(trace)
         if tokens:
             noise = (plain - truth).abs().max().item()
-            verdicts["greedy text"] = _judge_tokens(exact, precise, tokens["text"], tokens["dense_text"], noise)
-    orders, step = _judge_step(ours, dense, exact, inputs, 0)
-    step_verdicts = next(orders)
-    # One ill-conditioned token can carry most of a gradient's rounding error, and then either side's is several times
-    # the other's by chance. So a failure is settled against PyTorch's error over several orders of its sums, and since
-    # a wrong gradient is wrong on every batch, by the median of three batches.
-    if not all(exchange(mesh.get_group(), all(v.passed for v in step_verdicts.values()), "the check")):
-        batches = [_pooled([step_verdicts, *orders])]
-        batches += [_pooled(list(_judge_step(ours, dense, exact, inputs, seed)[0])) for seed in (1, 2)]
-        step_verdicts = {key: _median([batch[key] for batch in batches]) for key in step_verdicts}
-    verdicts |= step_verdicts
+            calls.append({"greedy text": _judge_tokens(exact, precise, tokens["text"], tokens["dense_text"], noise)})
+    steps, step_traces = zip(*(_judge_step(ours, dense, exact, inputs, call, mesh) for call in range(runner.CALLS)))
     for key, x in list(seen.items())[:1]:
-        verdicts = _first_mlp(dense.get_submodule(key), ours.get_submodule(key), x, mesh) | verdicts
+        calls.insert(0, _first_mlp(dense.get_submodule(key), role_of(ours.get_submodule(key), FusedMLP), x, mesh))
     decoded = {key: tokenizer.decode(ids) if tokenizer else str(ids.tolist()) for key, ids in tokens.items()}
-    phases = {"forward": trace.collectives, "training step": step}
-    return outcome.gather(mesh, verdicts, ours, dense, **phases) | decoded
+    forward, step = traces[0], step_traces[0]
+    phases = {"forward": forward.collectives, "training step": step.collectives}
+    verdicts = outcome.by_result([*calls, *steps])
+    return outcome.gather(mesh, verdicts, ours, dense, forward.gemms + step.gemms, phases) | decoded
 
 
 def _widened(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -82,34 +74,26 @@ def _widened(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _judge_step(
-    ours: Any, dense: Any, exact: Any, inputs: dict[str, Tensor], seed: int
-) -> tuple[Iterator[dict[str, reference.Verdict]], list[Collective]]:
-    """The loss and every gradient on one seeded batch, and the collectives that it took.
+    ours: Any, dense: Any, exact: Any, inputs: dict[str, Tensor], call: int, mesh: DeviceMesh
+) -> tuple[dict[str, rounding.Verdict], Trace]:
+    """The loss and every gradient, on a seeded batch of this call's own.
 
-    Each item that is taken from the iterator runs the dense model's step, with its sums in another order.
+    Our step runs once, since a second try could hide a race. If it fails, only PyTorch's error is looked at closer.
     """
-    batch = _training_batch(dense, inputs, seed)
-    with tp.explain() as trace:
+    batch = _training_batch(dense, inputs, call)
+    with runner.explaining(call) as trace:
         loss = _step(ours, batch)
-    mine, truth = loss | reference.gradients(ours), _step(exact, _widened(batch)) | reference.gradients(exact)
+    mine, truth = loss | runner.gradients(ours, mesh), _step(exact, _widened(batch)) | runner.gradients(exact)
 
-    def judged(shift: int) -> dict[str, reference.Verdict]:
+    def judged(shift: int) -> dict[str, rounding.Verdict]:
         _round_as_split(dense, ours, shift)
-        return reference.judge_all(mine, _step(dense, batch) | reference.gradients(dense), truth, dense.dtype)
+        return rounding.judge_all(mine, _step(dense, batch) | runner.gradients(dense), truth, dense.dtype)
 
-    return map(judged, range(_ORDERS)), trace.collectives
-
-
-def _pooled(orders: list[dict[str, reference.Verdict]]) -> dict[str, reference.Verdict]:
-    """The same rule, with the root mean square of PyTorch's errors for its error."""
-    errors = {key: hypot(*(order[key].pytorch for order in orders)) / sqrt(len(orders)) for key in orders[0]}
-    return {key: verdict.against(errors[key]) for key, verdict in orders[0].items()}
-
-
-def _median(verdicts: list[reference.Verdict]) -> reference.Verdict:
-    """The one that is in the middle by its share of the limit. A result that is not finite is never outvoted."""
-    broken = [verdict for verdict in verdicts if not isfinite(verdict.ours)]
-    return broken[0] if broken else sorted(verdicts, key=lambda verdict: verdict.ours / verdict.limit)[1]
+    verdicts = judged(0)
+    if not all(exchange(mesh.get_group(), all(verdict.passed for verdict in verdicts.values()), "the check")):
+        orders = outcome.by_result([verdicts, *map(judged, range(1, _ORDERS))])
+        verdicts = {name: rounding.over_orders(each) for name, each in orders.items()}
+    return verdicts, trace
 
 
 def _keep_input(seen: dict[str, Tensor], key: str, _: nn.Module, args: Any) -> None:
@@ -172,16 +156,21 @@ def _step(model: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     config = model.config.get_text_config(decoder=True)
     if "input_ids" in inputs:
         config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a decoder classifies no batch without one
-    model.zero_grad()
-    model.training = True  # for the fused loss. Its modules stay in evaluation mode, so there is no dropout.
     if type(model).__name__.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")):
-        loss = model(**inputs, labels=inputs["decoder_" * model.config.is_encoder_decoder + "input_ids"].flip(-1)).loss
-        found = {"loss": loss.detach()}
-    else:
-        outputs = [y for y in model(**inputs).values() if isinstance(y, Tensor)]
-        generator, found = torch.Generator().manual_seed(0), {}
-        loss = sum((y * torch.randn(y.shape, generator=generator).sign().to(y)).sum() for y in outputs)
-    loss.backward()
+        ids = inputs["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"]
+        inputs = inputs | {"labels": ids.flip(-1)}
+
+    def backward(outputs: runner.Results) -> runner.Results:
+        if "labels" in inputs:
+            outputs["output.loss"].backward()
+            return {"loss": outputs["output.loss"]}
+        generator = torch.Generator().manual_seed(0)
+        terms = [(y * torch.randn(y.shape, generator=generator).sign().to(y)).sum() for y in outputs.values()]
+        torch.stack(terms).sum().backward()
+        return {}
+
+    model.training = True  # for the fused loss. Its modules stay in evaluation mode, so there is no dropout.
+    found = runner.step(model, (), inputs, backward)
     model.training = False
     return found
 
@@ -190,7 +179,7 @@ def _inputs(name: str, model: Any) -> tuple[Any, dict[str, Tensor]]:
     """A sentence; or seeded images or speech, or for a folder without a tokenizer, seeded tokens."""
     from transformers.utils import cached_file
 
-    if not (found := candidates(model, rows=1)):
+    if not (found := inputs_for(model, rows=1)):
         raise ValueError(f"{type(model).__name__} takes neither tokens, images nor speech: check it with tp.verify")
     inputs = next((each for each in reversed(found) if model.main_input_name in each), found[0])
     tokenizer, inputs = None, {key: value for key, value in inputs.items() if key != "attention_mask"}
@@ -229,22 +218,20 @@ def _round_as_split(dense: nn.Module, ours: nn.Module, shift: int = 0) -> None:
             theirs.forward = partial(forward, theirs, isinstance(layer, RowParallelLinear), layer.ranks)
 
 
-def _judge_tokens(
-    exact: Any, inputs: dict[str, Tensor], ours: Tensor, dense: Tensor, noise: float
-) -> reference.Verdict:
+def _judge_tokens(exact: Any, inputs: dict[str, Tensor], ours: Tensor, dense: Tensor, noise: float) -> rounding.Verdict:
     """Zero for the same text. Where they part, how far ours is below the best float64 logit: a near tie may flip."""
     parted = [place for place, (mine, theirs) in enumerate(zip(ours, dense)) if mine != theirs]
     if not parted:
-        return reference.Verdict(0.0, 0.0, 4 * noise)
+        return rounding.Verdict(0.0, 0.0, 4 * noise)
     before = ours[None, : parted[0]]
     given = inputs | {"decoder_input_ids": before} if exact.config.is_encoder_decoder else {"input_ids": before}
     logits = exact(**given).logits[0, -1]
     mine, theirs = ((logits.max() - logits[tokens[parted[0]]]).item() for tokens in (ours, dense))
-    return reference.Verdict(mine, theirs, 4 * noise)  # two logits, each within twice PyTorch's largest error
+    return rounding.Verdict(mine, theirs, 4 * noise)  # two logits, each within twice PyTorch's largest error
 
 
-def _first_mlp(owner: nn.Module, fused: Any, x: Tensor, mesh: DeviceMesh) -> dict[str, reference.Verdict]:
-    style, activation = fused.tp_mlp, fused.tp_activation[1]
+def _first_mlp(owner: nn.Module, fused: Any, x: Tensor, mesh: DeviceMesh) -> dict[str, rounding.Verdict]:
+    style, activation = fused.style, fused.activation
     layers = [_as_linear(attrgetter(name)(owner)) for name in (style.first, style.up, style.out) if name]
     with torch.device("meta"):
         plain = reference.MLP(layers[0].in_features, layers[0].out_features, activation, gated=bool(style.up))
@@ -253,7 +240,7 @@ def _first_mlp(owner: nn.Module, fused: Any, x: Tensor, mesh: DeviceMesh) -> dic
     kind: Any = tp.ParallelGatedMLP if style.up else tp.ParallelMLP
     ours = kind.from_dense(*layers, mesh, activation=activation, chunks=2)
     dy = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
-    exact = reference.results(copy.deepcopy(plain).double(), x.double(), dy)
-    theirs = reference.results(reference.split_over(plain, mesh.size()), x, dy)
-    verdicts = reference.judge_all(reference.results(ours, x, dy), theirs, exact)
+    exact = runner.results(copy.deepcopy(plain).double(), x.double(), dy)
+    theirs = runner.results(reference.split_over(plain, mesh.size()), x, dy)
+    verdicts = rounding.judge_all(runner.results(ours, x, dy, mesh=mesh), theirs, exact)
     return {f"first MLP: {name}": verdict for name, verdict in verdicts.items()}

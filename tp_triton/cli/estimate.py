@@ -9,7 +9,8 @@ from tp_triton.cli import text
 from tp_triton.cli.arguments import MAX_RANKS, MAX_TOKENS, add_sizes, add_transport, count, shard_of
 from tp_triton.kernels.barrier import MAX_RANKS as MAX_PEERS
 from tp_triton.kernels.config import cdiv
-from tp_triton.schedule import profiles, transports
+from tp_triton.schedule import cards, profiles, transports
+from tp_triton.schedule.cards import CARDS
 from tp_triton.schedule.profiles import LINKS, Profile
 from tp_triton.tuning.estimates import backward, bytes_per_layer, forward, logits_bytes, memory
 
@@ -30,8 +31,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--tokens", type=count(MAX_TOKENS), default=8192, metavar="M", help="batch times sequence (default: 8192)"
     )
     parser.add_argument("--tp", type=count(MAX_RANKS), default=8, metavar="T", help="ranks (default: 8)")
-    link, presets = parser.add_mutually_exclusive_group(), ", ".join(f"{n} {r:g} GB/s" for n, (r, _) in LINKS.items())
-    link.add_argument("--link", choices=LINKS, help=f"a preset: {presets} (default: nvlink)")
+    parser.add_argument("--card", type=str.lower, choices=CARDS, default=cards.DEFAULT, help="the GPU (default: h100)")
+    link = parser.add_mutually_exclusive_group()
+    assumed = f"pcie is otherwise {LINKS['pcie'][0]:g} GB/s, and infiniband {LINKS['infiniband'][0]:g}"
+    link.add_argument("--link", choices=LINKS, help=f"default: the card's own, by public timings. {assumed}")
     link.add_argument(
         "--link-gbps", type=_rate, metavar="G", help="the link's rate in gigaBYTES a second, not gigabits"
     )
@@ -40,21 +43,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> dict[str, Any]:
     shard, tokens = shard_of(arguments, arguments.tp), arguments.tokens
-    preset = arguments.link or "nvlink"
-    gbps = arguments.link_gbps or LINKS[preset][0]
+    card, known = arguments.card, CARDS[arguments.card]
+    preset = arguments.link or ("nvlink" if arguments.link_gbps else known.link)  # of a bare rate, only its latency
+    timed = preset == known.link and arguments.link_gbps is None
+    gbps = arguments.link_gbps or (known.link_gbps if timed else LINKS[preset][0])
 
-    transport, switched = arguments.transport, preset == "nvlink" and arguments.link_gbps is None
+    transport, multicast = arguments.transport, timed and preset == "nvlink" and known.capability >= 90
     if transport != "nccl" and (preset == "infiniband" or shard.ranks > MAX_PEERS):
         raise ValueError(f"peer memory joins up to {MAX_PEERS} ranks on one host: use --transport nccl")
 
     def profile(ranks: int) -> Profile:
         if arguments.link_gbps is None:
-            plain = profiles.preset(preset, ranks)
+            plain = profiles.preset(preset, ranks, card)
         else:
-            plain = profiles.flat_link(gbps, LINKS[preset][1], ranks, f"a ring at {gbps:g} GB/s")
+            plain = profiles.on_card(
+                profiles.flat_link(gbps, LINKS[preset][1], ranks, f"a ring at {gbps:g} GB/s"), card
+            )
         if transport == "nccl":
             return plain
-        both = replace(plain, peer=transports.assumed_peer(plain, switched))
+        both = replace(plain, peer=transports.assumed_peer(plain, multicast))
         return transports.in_use(both, transport, transports.settings()[1])
 
     scaling = []
@@ -73,10 +80,17 @@ def run(arguments: Namespace) -> dict[str, Any]:
         warnings.append(f"{shard.sizes.heads} heads leave {idle} of the {shard.ranks} ranks idle in attention.")
     if shard.sizes.dropout and "block" in shard.layers():
         warnings.append("in training mode, dropout makes o_proj and the MLP two pipelines, which hide less than shown.")
+    if timed and card == "l40s":
+        warnings.append(
+            "the L40S machine that was timed is very slow beyond 2 ranks, and may be faulty: 1.4 GB/s on 8. "
+            "Give your own link's rate with --link-gbps."
+        )
+    if timed and shard.ranks > 8:
+        warnings.append(f"the link was timed on up to 8 ranks of one host, and is taken to join all {shard.ranks}.")
     peer = profile(shard.ranks).peer
     if transport == "peer" and shard.ranks > 1 and modelled["transports"][-1] != "peer":
         warnings.append(f"the messages do not fit the peer buffer, so they go by NCCL: raise {transports.BUFFER}.")
-    if peer and switched and shard.ranks == 8:
+    if peer and multicast and (card, shard.ranks) == ("h100", 8):
         newer = forward(shard, tokens, transports.on_newer_nccl(profile(8)))
         modelled["newer_nccl"] = {name: newer[name] for name in ("serial_ms", "overlapped_ms")}
     logits = {"logits": logits_bytes(shard, tokens, arguments.fused_loss)} if shard.sizes.vocab else {}
@@ -85,6 +99,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
         "tokens": tokens,
         "tp": shard.ranks,
         "dtype": arguments.dtype,
+        "card": card,
         "link": profile(shard.ranks).source + (f"; {peer.source}" if peer else ""),
         "transport": transport,
         "link_gbps": gbps,
@@ -104,7 +119,7 @@ def _timeline(spans: list[dict[str, Any]]) -> str:
     for span in spans:
         start = min(round(span["start_us"] / end * _COLUMNS), _COLUMNS - 1)
         stop = max(round(span["end_us"] / end * _COLUMNS), start + 1)
-        streams[span["lane"]][start:stop] = ("#" if span["chunk"] < 0 else str(span["chunk"])) * (stop - start)
+        streams[span["stream"]][start:stop] = ("#" if span["chunk"] < 0 else str(span["chunk"])) * (stop - start)
     rows = [(stream, "".join(cells)) for stream, cells in streams.items()]
     return text.table([*rows, ("", "0" + f"{end / 1e3:.3g} ms".rjust(_COLUMNS - 1))], "<<")
 
@@ -148,8 +163,8 @@ def render(report: dict[str, Any]) -> str:
     parts = [
         f"Hidden {sizes['hidden']}, intermediate {sizes['intermediate']}, {sizes['heads']} heads, {report['tokens']} "
         f"tokens in {report['dtype']}, on {report['tp']} ranks\n{text.table(facts, '<<')}",
-        f"Modelled, not measured: a layer without the attention core, forward first (H100s; {report['link']})\n"
-        + text.table(times, "<<"),
+        f"Modelled, not measured: a layer without the attention core, forward first\n"
+        f"({CARDS[report['card']].label} cards; {report['link']})\n" + text.table(times, "<<"),
         f"Modelled schedule from o_proj on, with the {time['ops'][-1]} in chunks of {time['chunks']} tokens\n"
         + _timeline(time["timeline"]),
         f"Modelled on this link at other rank counts\n{text.table(scaling, '>>>>>')}",

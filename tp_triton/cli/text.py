@@ -23,7 +23,9 @@ def overlap(rows: Sequence[dict[str, Any]]) -> str:
     """Rows of `link.race`."""
     cells = [
         (
-            r["layer"] + ", by peer memory" * (r["transport"] == "peer") + ", last GEMM cut" * r["last_gemm_only"],
+            r["layer"]
+            + (", by peer memory" if r["transport"] == "peer" else "")
+            + (", last GEMM cut" if r["last_gemm_only"] else ""),
             r["tokens"],
             f"{r['one_chunk_us']:.0f}",
             f"{r['us']:.0f}",

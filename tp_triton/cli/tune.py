@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.cli import ranks, text
 from tp_triton.cli.arguments import MAX_RANKS, MAX_TOKENS, add_sizes, add_transport, count, shard_of
-from tp_triton.comm import machine
+from tp_triton.comm import machine, measuring
 from tp_triton.comm.agreement import exchange
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.comm.peer.memory import Unusable
@@ -21,9 +21,9 @@ from tp_triton.kernels.config import SMALL_BATCH
 from tp_triton.kernels.device import card_of
 from tp_triton.schedule import tables, transports
 from tp_triton.schedule.profiles import Profile
+from tp_triton.timer import Timer, time_us
 from tp_triton.tuning import link, peer, processes, tuner
 from tp_triton.tuning.shard import Shard
-from tp_triton.tuning.timer import Timer, time_us
 from tp_triton.tuning.trial import WRONG
 
 
@@ -74,13 +74,14 @@ def on_ranks(
     device, group = torch.device(mesh.device_type), mesh.get_group()
     tuner.check_memory(shard, tokens, device)
     names = exchange(group, socket.gethostname(), "tuning")
-    card, hosts = card_of(device), len(set(names))
+    key = machine.survey(group, mesh.device_type)._replace(card=card_of(device)).key
     leads = names.index(names[group.rank()]) == group.rank()  # one rank a host writes its table
     eager = timer or partial(time_us, device=device, graph=False)  # launching is part of what a schedule costs
+    queued = timer or partial(measuring.queued_us, device=device)  # a curve has only the device's time
     gemms: list[dict[str, Any]] = []
 
     def settle(profile: Profile) -> bool:
-        stored = not leads or tables.store(links={tables.link_key(card, shard.ranks, hosts): profile})
+        stored = not leads or tables.store(links={key: profile})
         if leads:
             gemms.extend(tuner.tune(shard, tokens, device, timer, profile, {row["key"] for row in gemms}))
         dist.all_reduce(torch.zeros(1), group=group)  # on the CPU, so that the waiting ranks leave their GPUs idle
@@ -88,10 +89,9 @@ def on_ranks(
         return stored
 
     with processes.environment({transports.TRANSPORT: "nccl"}):  # this process never touches peer memory first
-        link_named(locate(mesh)[0])
-    profile = link.measure_link(mesh, replace(machine.agreed_profile(group, mesh.device_type), peer=None), eager)
-    profile = link.measure_link_sms(mesh, shard, max(tokens), profile, eager)
-    profile, tried = (profile, {}) if transport == "nccl" else _with_peer(mesh, profile, eager)
+        profile = replace(link_named(locate(mesh)[0]).profile, peer=None)
+    profile = link.measure_link(mesh, link.measure_link_sms(mesh, shard, max(tokens), profile, eager), queued)
+    profile, tried = (profile, {}) if transport == "nccl" else _with_peer(mesh, profile, queued)
     settle(profile)
     profile, schedules = link.confirm_schedules(mesh, shard, tokens, profile, eager)
     stored = settle(profile)  # a winner's chunks may be of a size that is not tuned yet
@@ -137,7 +137,7 @@ def _curve(points: list[dict[str, Any]]) -> str:
     rows = [
         (
             text.size(point["bytes"]),
-            *(f"{'*' * (kind in point.get('wins', ()))}{point[kind + '_us']:.0f}" for kind in kinds),
+            *(f"{'*' if kind in point.get('wins', ()) else ''}{point[kind + '_us']:.0f}" for kind in kinds),
         )
         for point in points
     ]
@@ -148,7 +148,8 @@ def render(report: dict[str, Any]) -> str:
     rows: list[Sequence[object]] = [("m x n x k", "layout", "epilogue", "SMs", "default", "tuned", "cuBLAS", "in use")]
     wrong = []
     for row in report["gemms"]:
-        shape, epilogue = f"{row['m']} x {row['n']} x {row['k']}", row["epilogue"] + " (gate, up)" * (row["ways"] > 1)
+        shape = f"{row['m']} x {row['n']} x {row['k']}"
+        epilogue = row["epilogue"] + (" (gate, up)" if row["ways"] > 1 else "")
         times = [f"{row[name]:.1f}" for name in ("default_us", "tuned_us", "cublas_us")]
         rows.append(
             (shape, row["layout"], epilogue, row["sms"], *times, "cuBLAS" if row["use_cublas"] else row["tuned"])

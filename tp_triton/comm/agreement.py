@@ -8,10 +8,12 @@ import textwrap
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton import private
 
@@ -55,8 +57,17 @@ def exchange(group: dist.ProcessGroup, value: Any, what: str, watch: Callable[[]
         raise RuntimeError(f"ranks {absent} did not reach {what} within {patience:g} s")
     places, values = zip(*(json.loads(store.get(key)) for key in keys))
     store.delete_key(f"tp_triton/{turn - 1}/{rank}")  # everyone has read it, or they would not be at this turn
-    require_alike(group, "which call comes next", places)
+    require_alike(group, "which call comes next", places, "Every rank needs the same calls, hooks and settings.")
     return list(values)
+
+
+def exchange_over(groups: Sequence[dist.ProcessGroup], value: Any, what: str) -> list[Any]:
+    """The `value` of every rank of a mesh whose axes are those groups."""
+    found = [value]
+    for group in groups:
+        if group.size() > 1:
+            found = [each for theirs in exchange(group, found, what) for each in theirs]
+    return found
 
 
 def describe(error: BaseException) -> str:
@@ -64,10 +75,34 @@ def describe(error: BaseException) -> str:
     return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
+def first_failure(groups: Sequence[dist.ProcessGroup], own: Any, what: str) -> tuple[int, Any] | None:
+    """The lowest rank whose `own` failure is not None, and that failure. `groups` are the axes of a mesh."""
+    everyone = exchange_over(groups, [dist.get_rank() if groups else 0, own], what)
+    return next(((rank, failure) for rank, failure in everyone if failure is not None), None)
+
+
 def first_fault(group: dist.ProcessGroup, fault: str | None, what: str) -> str | None:
-    """The lowest rank's `fault`, with that rank's number."""
-    faults = enumerate(exchange(group, fault, what))
-    return next((f"rank {dist.get_global_rank(group, rank)}: {theirs}" for rank, theirs in faults if theirs), None)
+    """`first_failure`, as a sentence."""
+    found = first_failure([group], fault or None, what)
+    return None if found is None else f"rank {found[0]}: {found[1]}"
+
+
+@contextmanager
+def failing_together(mesh: DeviceMesh | None, what: str, kind: type[Exception] | None = None) -> Iterator[None]:
+    """For work on files. If the body raises on any rank of the mesh, the others raise OSError.
+
+    A collective, so the body may have none. The rank that failed raises its own error, as a `kind` if that is given.
+    """
+    groups = [] if mesh is None else mesh.get_all_groups()
+    try:
+        yield
+    except Exception as error:  # whatever it is, the other ranks are waiting to hear
+        first_failure(groups, cause := f"{type(error).__name__}: {error}", "the work on files")
+        if kind:
+            raise kind(f"cannot {what}: {cause}") from error
+        raise
+    if found := first_failure(groups, None, "the work on files"):
+        raise OSError(f"cannot {what}: on rank {found[0]}, {found[1]}")
 
 
 def attempt(group: dist.ProcessGroup, what: str, work: Callable[[], None], seconds: float) -> str | None:

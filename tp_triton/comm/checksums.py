@@ -5,9 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
-
-def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+from tp_triton.kernels.device import capturing
 
 
 def refuse_capture() -> None:

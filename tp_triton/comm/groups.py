@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton import private
-from tp_triton.comm import agreement, machine
+from tp_triton.comm import agreement, machine, measuring
 from tp_triton.comm.link import Link
+from tp_triton.comm.lockstep import EVERY_RANK
+from tp_triton.comm.pipeline import streams_for
 from tp_triton.schedule import profiles
 
 _links: dict[str, Link] = {"": Link(None, profiles.flat_link(1.0, 1.0, 1, "one rank"))}
@@ -62,10 +64,17 @@ def link_for_state(mesh: DeviceMesh) -> Link:
     return _links.get(locate(mesh)[0]) or Link(mesh.get_group(), _links[""].profile)
 
 
+def meet(mesh: DeviceMesh | None, what: str) -> None:
+    """Before the collectives of `what`, which a dense program may leave to one rank. That rank then raises."""
+    groups = [] if mesh is None else mesh.get_all_groups()
+    for link in list(_links.values()):
+        if link.health and any(link.group is group for group in groups):
+            link.exchange(what, None, EVERY_RANK)
+
+
 def report_failure(key: str, error: BaseException) -> None:
-    """Tells the group's other ranks that this one is leaving a layer early."""
-    if (link := _links.get(key)) and link.health:
-        link.health.failed(error)
+    if link := _links.get(key):
+        link.failed(error)
 
 
 def _open(key: str) -> Link:
@@ -79,18 +88,23 @@ def _open(key: str) -> Link:
             f"this layer was built as rank {rank} of process group {name!r}, of ranks [{members.replace(',', ', ')}], "
             "which has been destroyed. Build it again on a new mesh, and load its state."
         )
-    link = Link(group, machine.agreed_profile(group, device_type))
-    if agreement.has_peers(group):
+    found = machine.survey(group, device_type)
+    link = Link(group, machine.agreed_profile(group, found))
+    if real := agreement.has_peers(group):
         link.connect(torch.empty(0, device=device_type).device)
     else:
         link.profile = replace(link.profile, peer=None)
 
     def close() -> None:
         _links.pop(key, None)
-        link.close()
+        on_gpu = link.device.type == "cuda"  # a CUDA graph's transfers are on the stream that replays it
+        link.close([streams_for(link.device).link, torch.cuda.current_stream(link.device)] if on_gpu else [])
 
     private.when_destroyed(group, close)
-    _links[key] = link
+    _links[key] = link  # already, so that a group which breaks while it is measured stays broken
+    if real:
+        measuring.measure_once(link, found)
+        link.choose_transport()
     return link
 
 

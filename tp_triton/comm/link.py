@@ -1,9 +1,10 @@
 """A rank's end of a tensor-parallel group. There is one `Link` for each group, and it lasts as long as the group."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tp_triton import trace
-from tp_triton.comm import agreement, collectives, nccl
+from tp_triton.comm import agreement, collectives, graphs, nccl
 from tp_triton.comm.checksums import checksum, refuse_capture
 from tp_triton.comm.health import Health
+from tp_triton.comm.lockstep import Lockstep
 from tp_triton.comm.peer import memory, opening
 from tp_triton.comm.peer.buffer import Buffer, suits
 from tp_triton.kernels import barrier
+from tp_triton.kernels.device import capturing
 from tp_triton.kernels.launcher import this_thread, unrepeatable
 from tp_triton.schedule import transports
 from tp_triton.schedule.profiles import Profile
@@ -36,11 +39,11 @@ class Link:
         self.group, self.profile = group, profile
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.health: Health | None = None
+        self.lockstep: Lockstep | None = None  # like `health`, only with real peers
         self.capped: dist.ProcessGroup | None = None  # for transfers beside compute, where the group is NCCL's
         self.buffer: Buffer | None = None  # wherever the profile has a `peer`
         self.peer_fault: str | None = None  # why there is none, though one was wanted
-        self._device = torch.device("cpu")
-        self.compared_calls: dict[str, int] = {}  # of compiled models, which cannot count their own
+        self.device = torch.device("cpu")
         self._compared_slices = False
 
     @property
@@ -55,13 +58,21 @@ class Link:
     def connect(self, device: torch.device) -> None:
         """A collective, for a link to real peers."""
         assert self.group is not None
-        self.health, self._device = Health(self.group), device
+        self.health, self.device = Health(self.group), device
+        self.lockstep = Lockstep(self.group, self.exchange)
+        self.health.answer_in_background()
         asked = agreement.exchange(self.group, transports.asked(), "the group's first layer")
         for name, values in zip((transports.TRANSPORT, transports.BUFFER), zip(*asked)):
             agreement.require_alike(self.group, name, values)
-        transport, nbytes = transports.settings()
+        transports.settings()  # raises for a bad value, before anything is made
         if nccl.carries(self.group, device.type):
+            nccl.guard_graph_capture(self.group)
             self._cap()
+
+    def choose_transport(self) -> None:
+        """A collective, once the link is connected and its profile settled."""
+        assert self.group is not None
+        transport, nbytes = transports.settings()
         if transports.in_use(self.profile, transport, nbytes).peer and not self.open_peer(nbytes):
             warnings.warn(
                 f"tp-triton cannot use peer memory for process group {self.group.group_name!r} ({self.peer_fault}). "
@@ -75,28 +86,55 @@ class Link:
         """A collective. Makes the buffer and tests it. If that fails on any rank, `peer_fault` says why on all."""
         assert self.group is not None
         try:
-            self.buffer = opening.open_buffer(self.group, self._device, nbytes, self.profile)
+            self.buffer = opening.open_buffer(self.group, self.device, nbytes, self.profile)
         except memory.Unusable as error:
             self.peer_fault = str(error)
         return self.buffer is not None
 
     def _cap(self) -> None:
         assert self.group is not None
-        profile = self.profile
-        self.capped = nccl.capped_communicator(self.group, self._device, max(1, profile.link_sms))
-        if self.capped is None:  # schedules that were measured with one no longer hold
-            source = f"{profile.source}, with no capped communicator"
-            self.profile = replace(profile, source=source, link_sms=nccl.uncapped_sms(profile), confirmed=())
+        sms = nccl.sms_taken(self.group, self.profile.link_sms)
+        if sms != self.profile.link_sms:
+            self._leave_free(sms, f"{sms} SMs for the link by NCCL's settings")
+        self.capped = nccl.capped_communicator(self.group, self.device, sms)
+        if self.capped is None:
+            self.abandon_capped()
 
-    def close(self) -> None:
+    def abandon_capped(self) -> None:
+        """From now on, all transfers use the group's own communicator. All ranks call this together."""
+        communicator, self.capped = self.capped, None
+        if communicator is not None:
+            nccl.abandon(communicator)
+        self._leave_free(nccl.uncapped_sms(self.profile), "no capped communicator")
+
+    def _leave_free(self, sms: int, why: str) -> None:
+        """What was measured with another number of SMs no longer holds."""
+        profile, source = self.profile, f"{self.profile.source}, with {why}"
+        sms = min(sms, profile.sms - 1)
+        self.profile = replace(profile, source=source, link_sms=sms, capped=(), capped_scatter=(), confirmed=())
+
+    def close(self, streams: Sequence[Any] = ()) -> None:
+        """`streams` are the CUDA streams on which transfers may still be queued."""
         self.replays.clear()
         self.buffer = None
-        self._close_capped()
+        if self.health:
+            self.health.close()
+        self._close_capped(streams)
 
-    def _close_capped(self) -> None:
+    def failed(self, error: BaseException) -> None:
+        """Tells the group's other ranks that this one is leaving a layer early."""
+        if self.health and self.lockstep:
+            self.health.failed(error)
+            self.lockstep.restart()
+
+    def _close_capped(self, streams: Sequence[Any] = ()) -> None:
         communicator, self.capped = self.capped, None
-        if communicator is not None:  # a broken group's last transfers never end, and shutting down waits for them
-            communicator.abort() if self.health and self.health.broken else communicator.shutdown()
+        if communicator is None:
+            return
+        if self.health and self.health.broken:  # its last transfers will never end
+            nccl.abandon(communicator)
+        else:
+            nccl.close(communicator, streams)
 
     @contextmanager
     def under(self, profile: Profile) -> Iterator[None]:
@@ -131,21 +169,20 @@ class Link:
         if self.health:
             self.health.step()
         if trace.open_traces:
-            event = (trace.Overlapped if capped else trace.Collective)(kind, max(out.nbytes, source.nbytes))
-            event.transport = "peer" if slot is not None else self.backend(out.device)
-            trace.record(event)
+            transport = "peer" if slot is not None else self.backend(out.device)
+            trace.record(trace.Collective(kind, max(out.nbytes, source.nbytes), transport, capped))
         if slot is not None:
             return self.send_by_peer(kind, out, source, slot)
         return self.send(kind, out, source, capped) if out.numel() else None
 
     def backend(self, device: torch.device) -> str:
         """The name of what carries the process group's messages. A stand-in link stands for NCCL."""
-        if self.group is None or nccl.carries(self.group, device.type):
-            return "nccl"
-        return "gloo" if "gloo" in (name := dist.get_backend_config(self.group)) else name.rpartition(":")[2]
+        return "nccl" if self.group is None else nccl.backend_name(self.group, device.type)
 
     def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> Any:
         group = self.capped if capped and self.capped is not None else self.group
+        if self.group is not None and capturing():
+            graphs.note_captured(self.group)  # ours is closed with it
         return collectives.start(kind, out, source, group, self._watch)
 
     def send_by_peer(self, kind: Kind, out: Tensor, source: Tensor, slot: Tensor) -> None:
@@ -200,7 +237,7 @@ class Link:
 
         A rank cannot tell by itself whether its slice of a sequence, `sliced`, is as long as the others'. So facts
         about one are also compared outside debug mode: always on CPUs, and on GPUs once, since it holds the hosts in
-        step.
+        step. After that, `Lockstep` sees it when a length changes.
         """
         if self.health is None:
             return
@@ -219,14 +256,24 @@ class Link:
         for name in dict.fromkeys(name for theirs in everyone for name in theirs):
             agreement.require_alike(self.group, f"{name} in {what}", [theirs.get(name) for theirs in everyone], remedy)
 
-    def exchange(self, what: str, value: Any) -> list[Any]:
-        """`agreement.exchange`, as one of the group's steps. For a link to real peers."""
+    def exchange(self, what: str, value: Any, remedy: str = "") -> list[Any]:
+        """`agreement.exchange`, as one of the group's steps. For a link to real peers.
+
+        `remedy` is for the error, if some rank does not come.
+        """
         assert self.group is not None and self.health is not None
         if agreement.debugging():
             refuse_capture()
         unrepeatable()
-        self.health.step()
-        return agreement.exchange(self.group, value, what, self._watch)
+        step, watch = self.health.meet(), partial(self.health.wait, what, remedy)
+        try:
+            steps, values = zip(*agreement.exchange(self.group, (step, value), what, watch))
+        except ValueError as error:  # they came for different things, and perhaps after different collectives
+            self.failed(error)
+            raise
+        if len(set(steps)) > 1:
+            self.health.part_ways(f"its ranks came to {what} after {list(steps)} collectives. {remedy}".strip())
+        return list(values)
 
 
 class SilentLink(Link):

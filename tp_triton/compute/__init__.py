@@ -1,3 +1,5 @@
-"""Which implementation runs a kernel (`backend`), under which configuration (`matmul`), and the plain PyTorch
-versions of the kernels (`fallback`).
+"""Which implementation runs a kernel (`backend`), and which runs a GEMM (`matmul`): ours or `cublas`.
+
+At its `first_use`, a kernel is compared with its plain PyTorch version (`fallback`): a GEMM in `race`, and the others
+in `checked`.
 """

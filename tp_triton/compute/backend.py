@@ -1,16 +1,15 @@
 """The one place that chooses between the Triton kernels and their PyTorch fallbacks."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tp_triton import private
-from tp_triton.compute import fallback
-from tp_triton.kernels import dropout, launch, norm, rotary
-from tp_triton.kernels.device import card_of
+from tp_triton.compute import checked, fallback
+from tp_triton.kernels import dropout, launch
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.interpreter import INTERPRETED
 
@@ -25,32 +24,20 @@ class Backend(NamedTuple):
     norm_backward: Callable[..., None]
     rotary: Callable[..., None]
     dropout: Callable[[Tensor, Tensor, Tensor, float, float], None]
-
-
-def _norm_backward(
-    d_out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    d_skip: Tensor | None,
-    dx: Tensor,
-    d_parameters: Sequence[Tensor | None],
-    eps: float,
-    centre: bool,
-    spare_sms: int = 0,
-) -> None:
-    """Persistent, like the GEMM, so it leaves the same SMs free."""
-    sms = max(1, card_of(x.device).sms - spare_sms - private.sm_carveout())
-    norm.launch_norm_backward(d_out, x, weight, d_skip, dx, d_parameters, eps, centre, sms)
+    loss_statistics: Callable[..., None]
+    loss_gradient: Callable[..., None]
 
 
 TRITON = Backend(
     "triton-interpreter" if INTERPRETED else "triton-cuda",
     tuple(launch.DTYPES),
-    lambda grad, out, epilogue: launch.launch_finish(grad[None, None], out, epilogue, grad.dtype),
-    norm.launch_norm,
-    _norm_backward,
-    rotary.launch_rotary,
+    checked.activation_backward,
+    checked.norm,
+    checked.norm_backward,
+    checked.rotary,
     dropout.launch_dropout,
+    checked.loss_statistics,
+    checked.loss_gradient,
 )
 FALLBACK = Backend(
     "torch",
@@ -60,9 +47,22 @@ FALLBACK = Backend(
     fallback.norm_backward,
     fallback.rotary,
     fallback.dropout,
+    fallback.loss_statistics,
+    fallback.loss_gradient,
 )
 ON_CPU = TRITON if INTERPRETED else FALLBACK
 dry_runs: list[list[Any]] = []
+_plain_runs: list[None] = []  # of the process, not of a thread: on CUDA, backward has a thread of its own
+
+
+@contextmanager
+def without_kernels() -> Iterator[None]:
+    """Inside, PyTorch computes everything. For a model's small copy, whose kernels would be compiled for nothing."""
+    _plain_runs.append(None)
+    try:
+        yield
+    finally:
+        _plain_runs.pop()
 
 
 @contextmanager
@@ -76,6 +76,8 @@ def dry_run() -> Iterator[list[Any]]:
 
 
 def backend_for(tensor: Tensor) -> Backend:
+    if _plain_runs and (tensor.is_cpu or tensor.is_cuda):
+        return FALLBACK
     if tensor.is_cpu:
         return ON_CPU
     if tensor.is_cuda:
@@ -83,3 +85,11 @@ def backend_for(tensor: Tensor) -> Backend:
     if tensor.is_meta:
         return FALLBACK if dry_runs else TRITON
     raise ValueError(f"tp-triton runs on CUDA devices and on the CPU, not on {tensor.device}")
+
+
+def forced_gemm() -> str | None:
+    """Either "triton" or "cublas", if `TP_TRITON_GEMM` takes the choice from the measurements."""
+    value = os.environ.get("TP_TRITON_GEMM") or "auto"
+    if value not in ("auto", "triton", "cublas"):
+        raise ValueError(f"TP_TRITON_GEMM must be auto, triton or cublas, not {value!r}")
+    return None if value == "auto" else value

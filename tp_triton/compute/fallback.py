@@ -1,9 +1,9 @@
-"""Each kernel launcher again in plain PyTorch, for CPU tensors and for the GEMMs that a table gives to cuBLAS.
+"""Each kernel launcher again in plain PyTorch, for CPU tensors, and as each kernel's reference and stand-in.
 
 Products are written with `out=`, which autocast leaves alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
+from tp_triton.kernels.loss import Labels
 
-_PIECE = 2**20  # elements
+_PIECE, _LOSS_PIECE = 2**20, 2**19  # elements that are widened at a time
 
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
@@ -75,6 +76,26 @@ def _matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None)
     if b_up is not None:
         value = value * _product(a, b_up, e.up_bias, dtype, e.up)
     out.copy_(value if e.residual is None else value + e.residual)
+    return None
+
+
+def finish(partials: Tensor, up_partials: Tensor | None, out: Tensor, e: Epilogue, *_: object) -> None:
+    """As `launch_finish`, in fp32."""
+
+    def total(products: Tensor, bias: Tensor | None, saved: Tensor | None) -> Tensor:
+        value = products.sum(0, dtype=torch.float32)
+        value = value if bias is None else value.add_(bias)
+        if saved is not None:
+            saved.copy_(value)
+        return value
+
+    if e.backward:
+        assert e.pre is not None
+        return activation_backward(total(partials, None, None), out, e._replace(pre=e.pre.float()))
+    value = activate(total(partials, e.bias, e.pre), e.activation)
+    if up_partials is not None:
+        value.mul_(total(up_partials, e.up_bias, e.up))
+    out.copy_(value if e.residual is None else value.add_(e.residual))
     return None
 
 
@@ -161,3 +182,41 @@ def dropout(x: Tensor, out: Tensor, seed: Tensor, p: float, scale: float) -> Non
     generator = torch.Generator().manual_seed(int(seed))
     keep = torch.rand(x.shape, generator=generator, dtype=torch.float32, device=x.device) >= p
     torch.mul(x * keep, scale, out=out)
+
+
+def loss_statistics(logits: Tensor, labels: Labels, cap: float | None, out: Tensor) -> None:
+    for rows, x in _pieces(logits, cap):
+        column, here = _targets(labels.column[rows], x)
+        score = torch.where(here, x.gather(1, column), 0)
+        if labels.share is not None:
+            score = (1 - labels.smoothing) * score + labels.share * x.sum(1, keepdim=True)
+        maximum = x.amax(1, keepdim=True).clamp(min=torch.finfo(out.dtype).min)
+        torch.cat([maximum, (x - maximum).exp_().sum(1, keepdim=True), score], 1, out=out[rows])
+
+
+def loss_gradient(
+    logits: Tensor, labels: Labels, cap: float | None, normaliser: Tensor, d_loss: Tensor, out: Tensor
+) -> None:
+    for rows, x in _pieces(logits, cap):
+        column, here = _targets(labels.column[rows], x)
+        grad = (x - normaliser[rows, :1]).sub_(normaliser[rows, 1:]).exp_()
+        grad.scatter_add_(1, column, here.to(grad.dtype) * (labels.smoothing - 1))
+        if labels.share is not None:
+            grad -= labels.share
+        if cap is not None:
+            grad *= 1 - (x / cap).square_()
+        torch.mul(grad, d_loss[rows, None], out=out[rows])
+
+
+def _pieces(logits: Tensor, cap: float | None) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows at a time, widened and capped. They may be views of `logits`."""
+    step = len(logits) if logits.is_meta else max(1, _LOSS_PIECE // logits.shape[1])
+    for start in range(0, len(logits), step):
+        x = logits[rows := slice(start, start + step)].to(torch.promote_types(logits.dtype, torch.float32))
+        yield rows, x if cap is None else (x / cap).tanh_().mul_(cap)
+
+
+def _targets(column: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`[rows, 1]` each: an index that is safe to read, and whether it is the target."""
+    safe = column.clamp(0, logits.shape[1] - 1)
+    return safe[:, None], (safe == column)[:, None]

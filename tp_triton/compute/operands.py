@@ -1,15 +1,15 @@
-"""Copies of a GEMM's operands: where the kernel needs them laid out alike, and where TMA would refuse them."""
+"""A GEMM's operands, and copies of them: where the kernel needs them laid out alike, or TMA would refuse them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tp_triton.compute.backend import TRITON, backend_for
-from tp_triton.kernels.config import SMALL_BATCH, Card
+from tp_triton.kernels.config import SMALL_BATCH, Card, Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.kernels.launch import MOST_JOINED, Joined
+from tp_triton.kernels.launch import MOST_JOINED, Joined, describe
 from tp_triton.kernels.pitch import by_rows, repitched, tma_reads, transposed
 from tp_triton.kernels.tilings import prefers_tma
 
@@ -18,12 +18,45 @@ from tp_triton.kernels.tilings import prefers_tma
 LEAST_USES = 256
 
 
-class Operands(NamedTuple):
+class Gemm(NamedTuple):
+    """The arguments of one call of `matmul`."""
+
     a: Tensor
     b: Tensor
+    out: Tensor
     epilogue: Epilogue
-    b_up: Tensor | None
-    joined: tuple[Joined, ...]
+    b_up: Tensor | None = None
+    spare_sms: int = 0
+    joined: tuple[Joined, ...] = ()
+
+    @property
+    def problem(self) -> Problem:
+        return describe(self.a, self.b, self.epilogue, self.b_up, self.joined)
+
+    @property
+    def terms(self) -> list[tuple[Tensor, Tensor]]:
+        """The products that add up to `out`."""
+        return [(self.a, self.b), *((part.a, part.b) for part in self.joined if part.a is not None)]
+
+    def map(self, change: Callable[[str, Tensor], Tensor]) -> "Gemm":
+        """With each tensor replaced by `change(its field's name, it)`."""
+
+        def changed(fields: Any) -> Any:
+            return fields._replace(**{n: change(n, t) for n, t in fields._asdict().items() if isinstance(t, Tensor)})
+
+        return changed(self)._replace(epilogue=changed(self.epilogue), joined=tuple(map(changed, self.joined)))
+
+    def rows(self, rows: slice) -> "Gemm":
+        """The GEMM that gives those rows of the results."""
+        return self.map(lambda name, tensor: tensor if name in ("b", "b_up") or "bias" in name else tensor[rows])
+
+    def tensors(self) -> dict[str, Tensor]:
+        fields = self._asdict() | self.epilogue._asdict()
+        fields |= {f"{name} {i}": t for i, part in enumerate(self.joined, 2) for name, t in part._asdict().items()}
+        return {name: t for name, t in fields.items() if isinstance(t, Tensor)}
+
+    def results(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.tensors().items() if name.split()[0] in ("out", *self.epilogue.written)}
 
 
 def _refused(matrix: Tensor) -> bool:
@@ -36,8 +69,8 @@ def readable(matrix: Tensor, uses: int) -> Tensor:
     return repitched(matrix) if pays and prefers_tma(card_of(matrix.device)) else matrix
 
 
-def arranged(given: Operands, card: Card) -> Operands:
-    a, b, epilogue, b_up, joined = given
+def arranged(given: Gemm, card: Card) -> Gemm:
+    a, b, out, epilogue, b_up, spare_sms, joined = given
     if len(joined) > MOST_JOINED:
         raise ValueError(f"one launch reads up to {1 + MOST_JOINED} weights, not {1 + len(joined)}")
     lefts = [a, *(part.a for part in joined if part.a is not None)]
@@ -52,12 +85,12 @@ def arranged(given: Operands, card: Card) -> Operands:
         rights = [by_rows(right) if summed else by_rows(right.T).T for right in rights]
     if summed:
         lefts = [left if left.stride(1) == 1 else by_rows(left) for left in lefts]
-        return Operands(lefts[0], rights[0], epilogue, None, tuple(map(Joined, rights[1:], lefts[1:])))
+        return Gemm(lefts[0], rights[0], out, epilogue, None, spare_sms, tuple(map(Joined, rights[1:], lefts[1:])))
     if not joined:
-        return Operands(lefts[0], rights[0], epilogue, None if b_up is None else rights[1], ())
+        return Gemm(lefts[0], rights[0], out, epilogue, None if b_up is None else rights[1], spare_sms)
     bias, *biases = _alike([epilogue.bias, *(part.bias for part in joined)], rights)
     parts = tuple(part._replace(b=right, bias=bias) for part, right, bias in zip(joined, rights[1:], biases))
-    return Operands(lefts[0], rights[0], epilogue._replace(bias=bias), None, parts)
+    return Gemm(lefts[0], rights[0], out, epilogue._replace(bias=bias), None, spare_sms, parts)
 
 
 def _alike(biases: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -25,34 +25,47 @@ _MOST = 4096
 
 
 def launches_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cuda or (tensor.is_cpu and backend.ON_CPU is backend.TRITON)
+    return (tensor.is_cuda or tensor.is_cpu) and backend.backend_for(tensor) is backend.TRITON
 
 
-def _key(what: Hashable, tensors: Sequence[Any]) -> Hashable | None:
-    """None if someone is watching the call, or if it would launch no kernel."""
-    if not launches_kernels(tensors[0]) or trace.open_traces or private.dispatch_modes() or launcher.hooked():
-        return None
+def _key(what: Hashable, tensors: Sequence[Any]) -> Hashable:
     kinds = [
         (t.shape, t.stride(), t.dtype, t.data_ptr() & 15, t.get_device(), t.is_neg()) if t is not None else None
         for t in tensors
     ]
-    return what, tables.loaded(), private.sm_carveout(), private.fp32_precision(), *kinds
+    return what, tables.loaded(), backend.forced_gemm(), private.sm_carveout(), private.fp32_precision(), *kinds
 
 
-def run(replays: Replays, what: Hashable, tensors: Sequence[Any], function: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """`function()`, which uses no tensors but `tensors`. The first of those is not None."""
-    if (key := _key(what, tensors)) is None:
+def _watched() -> bool:
+    return bool(trace.open_traces or private.dispatch_modes() or launcher.hooked())
+
+
+def run(
+    replays: Replays,
+    what: Hashable,
+    tensors: Sequence[Any],
+    function: Callable[[], list[Tensor]],
+    first: Callable[[], object] | None = None,
+    repeatable: bool = True,
+) -> list[Tensor]:
+    """`function()`, which uses no tensors but `tensors`. The first of those is not None.
+
+    `first` is called before it, once for each kind of input.
+    """
+    if not launches_kernels(tensors[0]):
         return function()
-    known = replays.get(key, _NEW)
+    known = replays.get(key := _key(what, tensors), _NEW)
     if known is _NEW:  # most token counts of a prefill never come again, and recording is slow
+        if first:
+            first()
         if len(replays) >= _MOST:
             replays.clear()
         replays[key] = _SEEN
-    elif known is _SEEN:
+    elif known is not None and repeatable and not _watched():
+        if known is not _SEEN:
+            return known(tensors)
         with Recording(tensors) as recording:
             results = function()
         replays[key] = recording.replay(results)
         return results
-    elif known is not None:
-        return known(tensors)
     return function()

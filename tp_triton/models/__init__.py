@@ -1,5 +1,7 @@
-"""`from_pretrained`, `parallelize` and `verify`: plans, and the changes that a plan makes to a model.
+"""Sharding whole models. `parallelize` has three steps: `recognise` describes a model, `proof` keeps the parts with
+which a small copy matches the dense one, and `surgery` changes the model.
 
-`recognition` finds a Hugging Face model's plan and tries it, `verification` compares two models, and `styles` carries a
-plan out. `runtime` has what is added to the model, `io` loads and saves it, and `trainers` fits stock trainers to it.
+Each concept has one file, with the way to recognise it, the change that shards it, and the forward that it then runs:
+`linear`, `attention`, `multihead`, `mlp`, `experts`, `norms`, `layer`, `loss`, `replicated`, `randomness` and `model`.
+A module that stays is given `roles`. `io` loads and saves.
 """

@@ -11,14 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from tp_triton.comm import agreement
 from tp_triton.comm.groups import locate
-from tp_triton.models import adapters, families
-from tp_triton.models.options import Options
-from tp_triton.models.plan import HOW_TO_PLAN, Style, join, matches, parse
-from tp_triton.models.recipe import Recipe, of_family
-from tp_triton.models.recognition.trial import verified_recipe
+from tp_triton.models import compat
+from tp_triton.models.plan import HOW_TO_PLAN, Options, Style, join, matches, parse
+from tp_triton.models.proof import proved_recipe
+from tp_triton.models.recognise import Recipe
 from tp_triton.models.shard import shard
 from tp_triton.nn.base import ParallelModule
-from tp_triton.nn.peft_guard import guard_against_late_adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,16 +30,16 @@ def parallelize(
     sequence_parallel: bool = False,
     reduce_dtype: torch.dtype | None = None,
     fused_loss: bool = False,
-    dense_shapes: bool = False,
+    dense_shapes: bool | None = None,
 ) -> Model:
-    """Shards `model` in place over `mesh`, and returns it. Every rank calls this, with the same dense model.
+    """Shards `model` in place over `mesh`, and returns it. Every rank calls this, and gets the first rank's values.
 
     All its parameters become DTensors, so make the optimizer afterwards. What cannot be sharded, or an option that the
-    model cannot honour, raises ValueError, and the model is then as it was.
+    model does not support, raises ValueError, and the model is then as it was.
 
     Args:
-        model: A Hugging Face model, or any module if there is a plan. Outside a few listed families, a Hugging Face
-            model's parts are sharded only once a small copy of it has matched the dense one, which takes some seconds.
+        model: A Hugging Face model, or any module if there is a plan. A Hugging Face model's parts are sharded only
+            once a small copy of it has matched the dense one. That proof is stored, so later runs skip it.
         mesh: The one-dimensional mesh of the ranks that share the model, or None for one device.
         plan: Maps the names of modules to the way that each is sharded. `verify` proves one.
         chunks: How many pieces a layer cuts its tokens into, to overlap communication. By default a cost model chooses.
@@ -49,19 +47,25 @@ def parallelize(
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         fused_loss: In training mode, a causal language model that is given `labels` computes its loss a chunk of tokens
             at a time, and returns `logits=None`.
-        dense_shapes: Give every parameter the dense model's shape. By default attention's have an axis for the heads,
-            which lets any head count split, but which optimizers and loaders that go by shapes do not expect.
+        dense_shapes: By default every parameter that one cut can split has the dense model's shape. Packed weights, and
+            those whose heads do not split evenly over the ranks, keep an extra axis. True refuses a model with such a
+            weight. False gives all of attention's parameters a head axis, and stores GPT-2's weights as `[out, in]`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
     options = Options(chunks, sequence_parallel, reduce_dtype, fused_loss, dense_shapes)
     require_same_model(model, mesh, (plan, options))  # first, so that what follows raises on every rank or on none
+    return shard_by_plan(model, mesh, plan, options)
+
+
+def shard_by_plan(
+    model: Model, mesh: DeviceMesh | None, plan: Any, options: Options, checks_plan: bool = True
+) -> Model:
     options.check()
     require_dense(model)
-    adapters.check(model)
     styles, automatic = _styles(model, plan)
-    shard(model, mesh, styles, {name: _recipe(model.get_submodule(name), mesh, options) for name in automatic}, options)
-    guard_against_late_adapters()
+    recipes = {name: _recipe(model.get_submodule(name), mesh, options) for name in automatic}
+    shard(model, mesh, styles, recipes, options, checks_plan)
     return model
 
 
@@ -94,7 +98,7 @@ def _styles(model: nn.Module, plan: Any) -> tuple[dict[str, Style], list[str]]:
 
     Names are those in `model`. A plan's names are those from before peft wrapped it.
     """
-    root = adapters.unwrapped(model)
+    root = compat.unwrapped(model)
     prefix = next(name for name, module in model.named_modules() if module is root)
     found: dict[str, Style] = {}
     known: list[str] = []
@@ -111,6 +115,6 @@ def _styles(model: nn.Module, plan: Any) -> tuple[dict[str, Style], list[str]]:
 
 
 def _recipe(model: nn.Module, mesh: DeviceMesh | None, options: Options) -> Recipe:
-    if not families.is_pretrained(model):
+    if not compat.is_pretrained(model):
         raise ValueError(f"{type(model).__name__} is not a Hugging Face model. {HOW_TO_PLAN}")
-    return of_family(model) or verified_recipe(model, mesh, options)
+    return proved_recipe(model, mesh, options)

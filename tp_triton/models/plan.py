@@ -1,11 +1,15 @@
-"""What a plan can say about a module, and which modules its patterns name."""
+"""What a plan can say about a module, the options beside it, and how modules are named."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+
+from tp_triton.nn.base import ParallelModule
+from tp_triton.sharding import check_dense_shapes
 
 HOW_TO_PLAN = (
     "Pass a plan that maps module names to styles, such as plan={'blocks.*.mlp': 'mlp', 'blocks.*.up': 'column', "
@@ -81,7 +85,7 @@ class Layer:
     attention_dropout: str | None = None  # it may be the last step inside attention
     mlp_dropout: str | None = None
     scale: str | None = None  # the attribute that holds it
-    parallel: str | bool = False  # whether the residual is parallel, or the attribute that says so
+    parallel: bool = False
     rates: tuple[str, ...] = ()  # of any other dropout. While one applies, the layer's own forward runs.
 
     @property
@@ -96,6 +100,25 @@ Style = str | MLP | Attention | Mixture
 _LISTS = ("qkv", "then", "dropout", "head_norms", "others", "wide_norms", "per_head", "gates", "biases")
 
 
+class Options(NamedTuple):
+    """The keywords of `parallelize`."""
+
+    chunks: int | None = None
+    sequence_parallel: bool = False
+    reduce_dtype: torch.dtype | None = None
+    fused_loss: bool = False
+    dense_shapes: bool | None = None
+
+    def check(self) -> None:
+        ParallelModule(None, self.chunks, self.sequence_parallel, self.reduce_dtype)
+        if not isinstance(self.fused_loss, bool):
+            raise ValueError(f"fused_loss must be True or False, not {self.fused_loss!r}")
+        check_dense_shapes(self.dense_shapes)
+
+
+DEFAULTS = Options()
+
+
 def parse(plan: Any) -> dict[str, Style]:
     if not isinstance(plan, Mapping) or not plan or not all(isinstance(pattern, str) for pattern in plan):
         raise ValueError(f"the plan must be a dict with at least one module name, not {plan!r}. {HOW_TO_PLAN}")
@@ -103,7 +126,6 @@ def parse(plan: Any) -> dict[str, Style]:
 
 
 def _style(pattern: str, value: Any) -> Style:
-    value = "shard_dropout" if value == "stripe_dropout" else value  # its name in release 0.1.0
     if isinstance(value, str) and value in WORDS:
         return value
     if not isinstance(value, Mapping) or value.get("style") not in ("mlp", "attention"):
@@ -136,3 +158,17 @@ def join(parent: str, child: str) -> str:
     if child.startswith("../"):
         return join(parent.rpartition(".")[0], child[3:])
     return f"{parent}.{child}".strip(".")
+
+
+def find(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = getattr(module, name)
+    return module
+
+
+def part_of(module: nn.Module, path: str | None) -> Any:
+    """`find`, or None."""
+    try:
+        return find(module, path) if path else None
+    except AttributeError:
+        return None

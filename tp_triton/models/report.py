@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from types import MappingProxyType
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tabulate import tabulate
 from torch import nn
 
+from tp_triton.models.model import Pretrained
 from tp_triton.models.plan import join
+from tp_triton.models.roles import role_of
 from tp_triton.sharding import local
 
 
@@ -19,12 +21,10 @@ class Entry(NamedTuple):
     dense_nbytes: int
 
 
-class _Entries(NamedTuple):
+@dataclass(frozen=True)
+class Report:
     entries: tuple[Entry, ...]
-
-
-class Report(_Entries):
-    whole: Mapping[str, str] = MappingProxyType({})  # why each module that one would expect to be sharded is not
+    whole: Mapping[str, str] = field(default_factory=dict)  # why each module that one would expect to be sharded is not
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +67,6 @@ def sharding_report(model: nn.Module) -> Report:
     for name, parameter in model.named_parameters():
         sharded = not all(placement.is_replicate() for placement in getattr(parameter, "placements", ()))
         entries.append(Entry(name, sharded, local(parameter.detach()).nbytes, parameter.numel() * parameter.itemsize))
-    report = Report(tuple(entries))
-    notes = [(name, vars(module).get("tp_whole", {})) for name, module in model.named_modules()]
-    report.whole = {join(name, key): reason for name, whole in notes for key, reason in whole.items()}
-    return report
+    models = {name: role for name, module in model.named_modules() if (role := role_of(module, Pretrained))}
+    whole = {join(name, key): reason for name, role in models.items() for key, reason in role.whole.items()}
+    return Report(tuple(entries), whole)

@@ -4,15 +4,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tp_triton.models.families import Family, activation_of, listed
+from tp_triton.comm.agreement import describe
+from tp_triton.models.attention import head_counts
+from tp_triton.models.compat import is_conv1d
 from tp_triton.models.io.config import on_meta, read_config
-from tp_triton.models.plan import MLP, Attention, BertMLP, Layer, join
-from tp_triton.models.recognition.parts import activation_in, compose, parts_of
-from tp_triton.models.runtime.mixins import find
-from tp_triton.models.styles.attention import head_counts
-from tp_triton.models.styles.linear import features_of
+from tp_triton.models.linear import features_of
+from tp_triton.models.mlp import activation_in
+from tp_triton.models.plan import MLP, Attention, BertMLP, Layer, find, join
+from tp_triton.models.recognise import compose, parts_of
 from tp_triton.nn.base import check_sizes
 
+_SIZES = (
+    "hidden_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers", "head_dim", "vocab_size"
+)  # fmt: skip
 _BY_HAND = "Give the sizes of a similar layer instead, starting with --hidden."
 
 
@@ -33,57 +37,27 @@ class Sizes(NamedTuple):
     branch_norms: bool = False  # each branch has a norm before its add
     scale: float = 1.0  # of each branch
     dropout: bool = False  # before the adds, so that in training mode the branches run one by one
+    packed_qkv: bool = False  # that one layer computes all of Q, then K, then V, so every rank holds its whole bias
+    transposed: bool = False  # a layer's weights are `[in, out]`, as GPT-2's are
 
 
 def model_sizes(name: str) -> Sizes:
-    config = read_config(name)
-    family = listed(config)
-    return _of_family(name, config, family) if family else _recognised(name, config)
-
-
-def _of_family(name: str, config: Any, family: Family) -> Sizes:
-    from transformers.activations import ACT2FN
-
-    gpt2 = config.model_type == "gpt2"
-    hidden, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
-    inner = (config.n_inner or 4 * hidden) if gpt2 else config.intermediate_size
-    check_sizes(hidden_size=hidden, intermediate_size=inner, num_attention_heads=heads, num_hidden_layers=layers)
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_dim = getattr(config, "head_dim", None) or hidden // heads
-    check_sizes(num_key_value_heads=kv_heads, head_dim=head_dim)
-    asked = config.activation_function if gpt2 else getattr(config, "hidden_activation", None) or config.hidden_act
-    if asked not in ACT2FN:
-        raise ValueError(f"the config of {name} asks for the unknown activation {asked!r}")
-    if (activation := activation_of(ACT2FN[asked])) is None:
-        raise ValueError(f"the activation of {name} is {type(ACT2FN[asked]).__name__}, which does not fuse. {_BY_HAND}")
-    gated = family.mlp[1].up is not None
-    bias = getattr(config, "mlp_bias", not gated)
-    vocab = 0
-    if "embedding" in family.plan.values():
-        check_sizes(vocab_size=(vocab := config.vocab_size))
-    norm = "layer" if family.norm == "layer" else "rms"
-    sizes = Sizes(hidden, inner, heads, kv_heads, head_dim, layers, vocab, activation, gated, bias, norm)
-    if (layer := family.layer) is None:
-        return sizes._replace(residual="post-norm")
-    return sizes._replace(
-        fused_qkv=family.fused_qkv,
-        residual="parallel" if layer.parallel and getattr(config, str(layer.parallel)) else "pre-norm",
-        branch_norms=layer.after_mlp is not None,
-        scale=float(getattr(config, layer.scale)) if layer.scale else 1.0,
-        dropout=bool(family.dropout and getattr(config, family.dropout)),
-    )
-
-
-def _recognised(name: str, config: Any) -> Sizes:
     """Those of the layers that most of the model's weights are in, if they run as blocks or are BERT's."""
+    config = read_config(name)
+    text = config.get_text_config()
+    check_sizes(**{key: value for key in _SIZES if (value := getattr(text, key, None)) is not None})
     try:
         model = on_meta(config, torch.float32)
     except Exception as error:  # the model's own code
-        raise ValueError(f"the config of {name} does not build a model: {error}") from error
+        raise ValueError(f"the config of {name} does not build a model: {describe(error)}") from error
     parts = parts_of(model)
-    recipe = compose(model, parts, {part.group: 0 for part in parts})
+    recipe = compose(model, parts, {part.key: 0 for part in parts})
     shapes: dict[str, Layer | None] = {key: None for key, s in recipe.styles.items() if isinstance(s, BertMLP)}
     shapes |= recipe.layers
+    for key, style in () if shapes else recipe.styles.items():
+        if isinstance(style, MLP) and activation_in(owner := model.get_submodule(key), style) is None:
+            kind = type(find(owner, str(style.activation))).__name__
+            raise ValueError(f"the activation of {name}, {kind}, is not fused, so its cost is not modelled. {_BY_HAND}")
     if not shapes or "experts" in recipe.styles.values():
         raise ValueError(f"the layers of {name} do not all run as blocks, so their cost is not modelled. {_BY_HAND}")
     path = max(shapes, key=lambda key: sum(p.numel() for p in model.get_submodule(key).parameters()))
@@ -108,6 +82,8 @@ def _recognised(name: str, config: Any) -> Sizes:
         getattr(config.get_text_config(), "vocab_size", 0) if "embedding" in recipe.styles.values() else 0, activation,
         gated=bool(mlp.up or mlp.packed), bias=model.get_submodule(join(where, mlp.out)).bias is not None,
         norm="layer" if centres else "rms", fused_qkv=len(attention.qkv) == 1,
+        packed_qkv=len(attention.qkv) == 1 and not attention.interleaved,
+        transposed=is_conv1d(model.get_submodule(join(where, mlp.out))),
     )  # fmt: skip
     if layer is None:
         return sizes._replace(residual="post-norm")

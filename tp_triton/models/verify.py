@@ -13,15 +13,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tp_triton.comm.checksums import checksum
-from tp_triton.models.options import Options
-from tp_triton.models.parallelize import parallelize, require_dense, require_same_model
-from tp_triton.models.verification import compare, diagnosis
-from tp_triton.models.verification.ranks import Ranks
+from tp_triton.models import diagnosis
+from tp_triton.models.parallelize import require_dense, require_same_model, shard_by_plan
+from tp_triton.models.plan import Options
+from tp_triton.verification import runner, sharding
+from tp_triton.verification.ranks import Ranks
 
 _SHOWN = 5  # of the results that differ
 _RANDOM = (
-    "In training mode its output differs between the ranks, so its own code draws random numbers, as F.dropout and "
-    "stochastic depth do. Seed the ranks of a group alike, and name any rate inside attention or an MLP in 'dropout'."
+    "In training mode its output differs between the ranks, so its own code goes by something that they do not share, "
+    "such as a generator of its own or the clock. Seed such a generator alike on the ranks of a group."
+)
+_LATER = (
+    "Its first call matched the dense model, and call {} did not. Unless the model keeps state between calls, the "
+    "fault is not in the plan but in tp-triton or the machine: run `tp-triton check`, and report what it prints."
 )
 
 
@@ -30,7 +35,7 @@ class Verification:
     """What `verify` found. It is the same on every rank."""
 
     passed: bool
-    errors: Mapping[str, float]  # for each output and gradient, the relative RMS error on its worst rank
+    errors: Mapping[str, float]  # for each output and gradient, the relative RMS error in its worst call and rank
     limit: float
     module: str | None = None  # the first that differs, where "" is the model itself
     cause: str | None = None
@@ -61,8 +66,9 @@ def verify(
 
     Every rank calls this. `model` is not changed. Both copies are in fp32 and in evaluation mode, on the mesh's device,
     so a small model of the same architecture is often the one to give. In both, parameters that are all zeros are given
-    random values. A plan that `parallelize` refuses raises here too. Print the result, or read its `passed`,
-    `module`, `cause` and `errors`.
+    random values. Both are called five times, since later calls replay what the first ones worked out, and every call
+    must match. A plan that `parallelize` refuses raises here too. Print the result, or read its `passed`, `module`,
+    `cause` and `errors`.
 
     Args:
         model: A dense model with weights. If it is in training mode, the ranks must also agree on its output in that.
@@ -85,13 +91,13 @@ def verify(
         tensors = [leaf for leaf in tree_leaves((inputs, keywords)) if isinstance(leaf, Tensor)]
         ranks.link.require_alike("verify", {"the inputs' checksums": [checksum(x) for x in tensors]})
     device = ranks.device if mesh else next(model.parameters(), torch.empty(0)).device
-    with compare.in_plain_fp32(device), compare.own_generators(device):
+    with runner.in_plain_fp32(device), runner.own_generators(device), ranks.free_to_differ():
         dense = copy.deepcopy(model).float().to(device).eval()
         _fill_zeros(dense)
         for tensor in (*dense.parameters(), *dense.buffers()) if ranks.group else ():  # they may be seeded apart
             tensor.data = tensor.data.contiguous()
             ranks.link.run("broadcast", tensor.data.view(-1).view(torch.uint8))
-        ours = parallelize(copy.deepcopy(dense), mesh, plan, **options)
+        ours = shard_by_plan(copy.deepcopy(dense), mesh, plan, asked, checks_plan=False)
         return _compare(ours, dense, _given(dense, inputs, keywords, device), ranks, asked, model.training)
 
 
@@ -113,7 +119,7 @@ def _given(dense: nn.Module, inputs: Any, keywords: Any, device: torch.device) -
         return x.float().requires_grad_(trained) if x.is_floating_point() else x
 
     try:
-        compare.step(dense, *(given := tree_map_only(Tensor, partial(converted, True), (inputs, keywords))))
+        runner.seeded_step(dense, *(given := tree_map_only(Tensor, partial(converted, True), (inputs, keywords))))
     except RuntimeError:
         given = tree_map_only(Tensor, partial(converted, False), (inputs, keywords))
     return given
@@ -121,24 +127,25 @@ def _given(dense: nn.Module, inputs: Any, keywords: Any, device: torch.device) -
 
 def _compare(ours: Any, dense: Any, given: Any, ranks: Ranks, options: Options, training: bool) -> Verification:
     device = next(dense.parameters(), torch.empty(0)).device
-    limit = max(compare.LIMIT, 8 * torch.finfo(options.reduce_dtype or torch.float32).eps)
+    limit = max(sharding.LIMIT, 8 * torch.finfo(options.reduce_dtype or torch.float32).eps)
 
     def forward(model: nn.Module) -> dict[str, Tensor]:
         args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), given)
-        return compare.tensors_of(model(*args, **kwargs))
+        return runner.tensors_of(model(*args, **kwargs))
 
     def seeded(run: Callable[[nn.Module], Any], model: nn.Module) -> Any:
-        with compare.own_generators(device, 0):
+        with runner.own_generators(device, 0):
             return run(model)
 
-    def results(model: nn.Module) -> dict[str, Tensor]:
+    def results(model: nn.Module, call: int = 0, mesh: DeviceMesh | None = None) -> dict[str, Tensor]:
         """Some modules take another path without gradients, and the fused loss runs only in training mode."""
-        found = {}
-        if options.fused_loss and "labels" in given[1]:
-            found = {f"fused: {name}": y for name, y in seeded(partial(compare.loss_step, *given), model).items()}
+        found, (args, kwargs) = {}, given
+        if options.fused_loss and "labels" in kwargs:
+            fused = seeded(partial(runner.loss_step, args, kwargs, seed=call, mesh=mesh), model)
+            found = {f"fused: {name}": y for name, y in fused.items()}
         with torch.set_grad_enabled(model is dense):
             found |= {f"{name} under no_grad": y.detach() for name, y in seeded(forward, model).items()}
-        return seeded(lambda model: compare.step(model, *given), model) | found
+        return seeded(lambda model: runner.seeded_step(model, args, kwargs, seed=call, mesh=mesh), model) | found
 
     if not (expected := results(dense)):
         raise ValueError(
@@ -146,14 +153,20 @@ def _compare(ours: Any, dense: Any, given: Any, ranks: Ranks, options: Options, 
         )
     if failure := ranks.first_failure(partial(results, ours), partial(diagnosis.of_failure, ours)):
         return Verification(False, {}, limit, *failure)
-    errors = ranks.worst(compare.errors(results(ours), expected))
-    if wrong := [name for name, error in errors.items() if error > limit]:
-        return Verification(
-            False, errors, limit, *diagnosis.of_mismatch(ours, dense, partial(seeded, forward), wrong, ranks)
-        )
+    errors: dict[str, float] = {}
+    for call in range(runner.CALLS):  # each weights the outputs anew, so that a stale gradient is a wrong one
+        expected = results(dense, call) if call else expected
+        with runner.explaining(call):
+            latest = ranks.worst(sharding.errors(results(ours, call, ranks.mesh if ranks.group else None), expected))
+        errors |= {name: max(error, errors.get(name, 0.0)) for name, error in latest.items()}
+        if wrong := [name for name, error in latest.items() if error > limit]:
+            if call:
+                return Verification(False, errors, limit, "", _LATER.format(call + 1))
+            cause = diagnosis.of_mismatch(ours, dense, partial(seeded, forward), wrong, ranks)
+            return Verification(False, errors, limit, *cause)
     if training and ranks.group:
         if failure := ranks.first_failure(partial(forward, ours.train()), partial(diagnosis.of_failure, ours)):
             return Verification(False, errors, limit, *failure)
-        if not compare.alike(ranks.exchange(compare.fingerprint(forward(ours)))):
+        if not sharding.alike(ranks.exchange(sharding.fingerprint(forward(ours)))):
             return Verification(False, errors, limit, "", _RANDOM)
     return Verification(True, errors, limit)

@@ -7,14 +7,15 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.nn.base import Device, ParallelModule, check_probability, check_sizes
-from tp_triton.nn.fusion import Part, may_fuse
+from tp_triton.nn.fusion import Decision, Part, fuses_unless, obstacle
 from tp_triton.nn.heads import Heads, HeadsIn, HeadsOut
 from tp_triton.nn.linear import project
 from tp_triton.ops import pairs
 from tp_triton.ops.attention import attend
 from tp_triton.ops.checks import check_device, check_integers, check_tensor, compute_dtype
-from tp_triton.ops.inputs import compare_in_debug_mode
+from tp_triton.ops.inputs import compare_inputs
 from tp_triton.ops.rotary import rotate
+from tp_triton.sharding import check_dense_shapes
 
 
 class ParallelAttention(ParallelModule):
@@ -33,6 +34,8 @@ class ParallelAttention(ParallelModule):
         chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        dense_shapes: By default the parameters have the dense layer's shapes, except that the weights keep an axis for
+            the heads if those do not split evenly over the ranks. True refuses that, and False always keeps the axis.
         device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
         dtype: Of the parameters: bf16, fp16 or fp32.
     """
@@ -52,6 +55,7 @@ class ParallelAttention(ParallelModule):
         chunks: int | None = None,
         sequence_parallel: bool = False,
         reduce_dtype: torch.dtype | None = None,
+        dense_shapes: bool | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -64,6 +68,7 @@ class ParallelAttention(ParallelModule):
         head_dim = hidden_size // num_heads if head_dim is None else head_dim
         check_sizes(head_dim=head_dim)
         check_probability(dropout)
+        check_dense_shapes(dense_shapes)
         if rope_theta is not None and (head_dim % 2 or not rope_theta > 0):
             raise ValueError(
                 f"rotary positions need an even head_dim and rope_theta > 0, not {head_dim} and {rope_theta}"
@@ -77,8 +82,10 @@ class ParallelAttention(ParallelModule):
         )
         self.causal, self.dropout, self.rope_theta = causal, dropout, rope_theta
         self.heads = heads = Heads.of(num_heads, num_kv_heads, self.ranks, self.rank)
+        self._fusion = Decision()
 
-        shared: dict[str, Any] = dict(bias=bias, device=device, dtype=dtype, **self._settings())
+        shared: dict[str, Any] = dict(bias=bias, dense_shapes=dense_shapes, device=device, dtype=dtype)
+        shared |= self._settings()
         used = None if heads.kv_sharded else (heads.kv_start, heads.kv_stop)
         self.q_proj = HeadsIn(hidden_size, num_heads, head_dim, **shared)
         self.k_proj = HeadsIn(hidden_size, num_kv_heads, head_dim, used, **shared)
@@ -101,14 +108,15 @@ class ParallelAttention(ParallelModule):
         check_tensor("the input", x)
         if x.dim() != 3:
             raise ValueError(f"attention takes [batch, sequence, hidden], not shape {list(x.shape)}")
-        compare_in_debug_mode(self.group, "attention", {"attention_mask": mask, "position_ids": positions})
+        if mask is not None or positions is not None:
+            compare_inputs(self, self.group, "attention", {"attention_mask": mask, "position_ids": positions})
         if mask is not None:
             mask = self._local_mask(x, mask)
         if positions is not None:
             self._check_positions(x, positions)
         layers = [self.q_proj, self.k_proj, self.v_proj]
-        parts = [Part(name, layer, (HeadsIn,)) for name, layer in zip(("q_proj", "k_proj", "v_proj"), layers)]
-        q, k, v = project(x, layers) if may_fuse("Q, K and V", parts, self) else [layer(x) for layer in layers]
+        fused = fuses_unless("Q, K and V", self._fusion.about(self, ParallelAttention._obstacle), self, self.group)
+        q, k, v = project(x, layers) if fused else [layer(x) for layer in layers]
         if self.rope_theta is not None:
             q, k = rotate(q, k, positions, self.head_dim, self.rope_theta)
         q, k, v = [
@@ -117,6 +125,9 @@ class ParallelAttention(ParallelModule):
         k, v = self.heads.match(k, 1), self.heads.match(v, 1)
         p = self.dropout if self.training else 0.0
         return attend(q, k, v, mask, p, self.causal, self.rank if self.group else None).transpose(1, 2).flatten(2)
+
+    def _obstacle(self) -> str | None:
+        return obstacle([Part(name, getattr(self, name), (HeadsIn,)) for name in ("q_proj", "k_proj", "v_proj")], self)
 
     def _check_positions(self, x: Tensor, positions: Tensor) -> None:
         if self.rope_theta is None:

@@ -1,17 +1,19 @@
 """What every module shares: its mesh, its settings, and parameters that are made whole and then sliced."""
 
-from typing import Any
+from functools import cache
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from tp_triton.comm.groups import link_named, locate
-from tp_triton.nn.fsdp_guard import GuardsItsMesh
-from tp_triton.nn.peft_guard import guard_against_late_adapters
-from tp_triton.nn.state import shard_dense_entries
-from tp_triton.ops.parallel import Parallel
-from tp_triton.sharding import Split, local
+from tp_triton.nn import checkpoints, initialisers, optimizers
+from tp_triton.nn.guards import draws, files, meshes, reads, replaced, views, writes
+from tp_triton.nn.layouts import enlist, has_unasked_axes, splits_of
+from tp_triton.nn.state import fill_from_first_rank, shard_dense_entries, shard_of_first_rank
+from tp_triton.sharding import Split, lay_out, local
 
 Device = torch.device | str | int | None
 SETTINGS = ("chunks", "sequence_parallel", "reduce_dtype")
@@ -29,13 +31,39 @@ def check_probability(p: Any) -> None:
         raise ValueError(f"dropout must be a probability between 0 and 1, not {p!r}")
 
 
+@cache
+def _install_guards() -> None:
+    """Once a process."""
+    for guards in (draws, files, reads, views, writes):
+        guards.install()
+
+
+def watch_layouts(module: nn.Module) -> None:
+    """Has tensor methods, initialisers, checkpoints and optimizers treat its own parameters as the dense ones."""
+    for name, parameter in module.named_parameters(recurse=False):
+        replaced.remember(parameter, module, name)
+        optimizers.watch_optimizers()
+        if isinstance(parameter, DTensor):
+            meshes.claim(parameter.device_mesh)
+            _install_guards()
+            initialisers.extend_initialisers()
+    if splits := splits_of(module):
+        enlist(module)
+    if any(split.with_axes.dense_shape for split in splits.values()):
+        initialisers.extend_initialisers()
+        checkpoints.extend_load_planner()
+    if has_unasked_axes(module):
+        optimizers.watch_parents()
+
+
 class ParallelModule(nn.Module):
     """`chunks`, `sequence_parallel` and `reduce_dtype` can be set later too, and then reach the layers inside."""
 
     chunks: int | None
     sequence_parallel: bool
     reduce_dtype: torch.dtype | None
-    unfusable_options: tuple[str, ...] = ()  # attributes that only the module's own forward honours
+    unfusable_options: tuple[str, ...] = ()  # attributes that only the module's own forward applies
+    changes: ClassVar[int] = 0  # to any module's settings or such options, after which fusing is decided anew
 
     def __init__(
         self,
@@ -52,6 +80,8 @@ class ParallelModule(nn.Module):
         self.splits: dict[str, Split] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in SETTINGS or name in self.unfusable_options:
+            ParallelModule.changes += 1
         if name in SETTINGS:
             if name == "chunks" and value is not None:
                 check_sizes(chunks=value)
@@ -70,15 +100,14 @@ class ParallelModule(nn.Module):
         """For the constructors of the layers inside."""
         return {name: getattr(self, name) for name in ("mesh", *SETTINGS)}
 
-    def _parallel(self, *widths: int) -> Parallel:
-        return Parallel(self.group, self.ranks, list(widths), self.chunks, self.sequence_parallel, self.reduce_dtype)
-
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name in ("ranks", *SETTINGS) if (value := getattr(self, name)))
 
 
-class ShardedLayer(ParallelModule, GuardsItsMesh):
+class ShardedLayer(ParallelModule):
     """A module that holds slices of the parameters of one dense PyTorch layer."""
+
+    dense_shapes: bool | None = False  # as `lay_out` takes it
 
     def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:
         """That layer, freshly initialised. Drawing all of it makes the weights independent of the rank count."""
@@ -86,11 +115,9 @@ class ShardedLayer(ParallelModule, GuardsItsMesh):
 
     def _create(self, splits: dict[str, Split], device: Device, dtype: torch.dtype | None) -> None:
         self._check_device(device)
-        if self.mesh:
-            guard_against_late_adapters()
-        self.splits = splits
+        self.splits = lay_out(splits, self.ranks, self.dense_shapes, type(self).__name__)
         self._adopt(self._dense(device, dtype))
-        self._share_replicated()
+        watch_layouts(self)
 
     def _check_device(self, device: Device) -> None:
         if self.mesh and device is not None and torch.device(device).type not in ("meta", self.mesh.device_type):
@@ -99,10 +126,14 @@ class ShardedLayer(ParallelModule, GuardsItsMesh):
     def _adopt(
         self, dense: Any, device: Device = None, dtype: torch.dtype | None = None, bias: bool | None = None
     ) -> None:
-        """Copies this rank's slices. `bias=False` leaves the bias out, and True adds one of zeros if there is none."""
+        """Copies this rank's slices of the first rank's `dense`. A collective, unless that is on the meta device.
+
+        `bias=False` leaves the bias out, and True adds one of zeros if there is none.
+        """
         self._check_device(device)
         if dense.weight.is_meta and device is not None and torch.device(device).type != "meta":
             raise ValueError(f"device={device!r} needs values to copy, but the dense layer is on the meta device")
+        self._require_same_layer(dense, bias)
         for name, split in self.splits.items():
             parameter = getattr(dense, name, None)
             if name == "bias" and bias is not None and (parameter is not None) != bool(bias):
@@ -111,27 +142,29 @@ class ShardedLayer(ParallelModule, GuardsItsMesh):
             if parameter is not None:
                 # On a mesh, only the slice goes to the device.
                 place = device if self.mesh is None or device is None or torch.device(device).type == "meta" else None
-                shard = split.distribute(split.from_dense(parameter).to(place), self.mesh)
+                shard = shard_of_first_rank(split.from_dense(parameter).to(place), split, self.mesh)
+                replaced.remember(parameter, self, name, copied=True)
                 parameter = nn.Parameter(shard.to(dtype or shard.dtype), parameter.requires_grad)
+                replaced.remember(parameter, self, name)
             self.register_parameter(name, parameter)
+
+    def _require_same_layer(self, dense: Any, bias: bool | None) -> None:
+        """The first rank is about to send its slices, and ranks that expect other sizes would hang or crash."""
+        if (link := link_named(self.group)).health and not dense.weight.is_meta:
+            outline = [(name, list(p.shape), p.dtype) for name, p in dense.named_parameters(recurse=False)]
+            link.require_alike(f"a new {type(self).__name__}", {"the parameters": (outline, bias)})
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Draws the dense layer's values anew, and takes this rank's slices of the first rank's. A collective."""
         weight: Any = self.weight
+        if weight.is_meta:
+            return
         state = self._dense(weight.device, weight.dtype).state_dict()
-        if self.splits["weight"].transposed:
+        if self.splits["weight"].with_axes.transposed:
             state["weight"] = state["weight"].T
-        shard_dense_entries(self, state, "")
         for name, parameter in self.named_parameters(recurse=False):
-            parameter.copy_(state[name])
-        self._share_replicated()
-
-    @torch.no_grad()
-    def _share_replicated(self) -> None:
-        """Ranks that were seeded apart would otherwise start with different copies, and never meet."""
-        for name, parameter in self.named_parameters(recurse=False):
-            if self.group and self.splits[name].dim is None and not parameter.is_meta:
-                link_named(self.group).run("broadcast", local(parameter))
+            fill_from_first_rank(parameter, self.splits[name].from_dense(state[name]).to(parameter.dtype))
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any, **named: Any) -> None:
         shard_dense_entries(self, state_dict, prefix)

@@ -1,47 +1,24 @@
 """The pre-norm transformer block."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from tp_triton.nn import arguments
 from tp_triton.nn.attention import ParallelAttention
-from tp_triton.nn.base import Device, ParallelModule, ShardedLayer, check_sizes
-from tp_triton.nn.fusion import Part, may_fuse
+from tp_triton.nn.base import SETTINGS, Device, ParallelModule, check_sizes
+from tp_triton.nn.fusion import Decision, Part, fuses_unless, obstacle
 from tp_triton.nn.heads import HeadsOut
-from tp_triton.nn.mlp import FusedMLP, ParallelGatedMLP, ParallelMLP, mlp_parts, mlp_tensors
-from tp_triton.ops import block, norm, tensors
-from tp_triton.ops.checks import check_activation
-from tp_triton.sharding import Split
+from tp_triton.nn.mlp import FusedMLP, ParallelGatedMLP, ParallelMLP, mlp_parts
+from tp_triton.nn.norm import LayerNorm, RMSNorm
+from tp_triton.ops import block
+from tp_triton.ops.checks import check_activation, check_tensor
+from tp_triton.ops.inputs import compare_gradient, compare_inputs
 
-
-class Norm(ShardedLayer):
-    """LayerNorm if `centre`, and otherwise RMSNorm. Every rank holds it whole."""
-
-    def __init__(
-        self, size: int, centre: bool, eps: float, bias: bool, device: Device, dtype: torch.dtype | None, **shared: Any
-    ) -> None:
-        super().__init__(**shared)
-        self.size, self.centre, self.eps, self.biased = size, centre, eps, bias and centre
-        self._create({"weight": Split((size,)), "bias": Split((size,))}, device, dtype)
-
-    def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:
-        return nn.LayerNorm(self.size, bias=self.biased, device=device, dtype=dtype)
-
-    def _tensors(self) -> tensors.Norm:
-        return tensors.Norm(self._local("weight"), self._local("bias"))
-
-    def _run(self, x: Tensor, residual: bool) -> Sequence[Tensor]:
-        scattered = self.sequence_parallel and self.ranks > 1
-        return norm.norm(x, self._tensors(), norm.Settings(self.group, scattered, self.eps, self.centre, residual))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._run(x, False)[0]
-
-    def extra_repr(self) -> str:
-        return f"{self.size}, {'layer' if self.centre else 'rms'}, eps={self.eps}"
+_NORMS = (LayerNorm, RMSNorm)
 
 
 class ParallelBlock(ParallelModule):
@@ -67,6 +44,8 @@ class ParallelBlock(ParallelModule):
         chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
+        dense_shapes: By default the parameters have the dense layer's shapes, except that the weights keep an axis for
+            the heads if those do not split evenly over the ranks. True refuses that, and False always keeps the axis.
         device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
         dtype: Of the parameters: bf16, fp16 or fp32.
     """
@@ -91,6 +70,7 @@ class ParallelBlock(ParallelModule):
         chunks: int | None = None,
         sequence_parallel: bool = False,
         reduce_dtype: torch.dtype | None = None,
+        dense_shapes: bool | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -103,15 +83,18 @@ class ParallelBlock(ParallelModule):
         if not norm_eps >= 0:
             raise ValueError(f"norm_eps must not be negative, as {norm_eps!r} is")
         super().__init__(mesh, chunks, sequence_parallel, reduce_dtype)
+        self._fusion = Decision()
         shared: dict[str, Any] = dict(device=device, dtype=dtype, **self._settings())
         biases: dict[str, Any] = {} if bias is None else {"bias": bias}
         attn = ParallelAttention(
             hidden_size, num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim,
-            causal=causal, dropout=dropout, rope_theta=rope_theta, **biases, **shared,
+            causal=causal, dropout=dropout, rope_theta=rope_theta, dense_shapes=dense_shapes, **biases, **shared,
         )  # fmt: skip
-        self.norm1 = Norm(hidden_size, norm == "layer", norm_eps, bias is not False, **shared)
-        self.attn = attn
-        self.norm2 = Norm(hidden_size, norm == "layer", norm_eps, bias is not False, **shared)
+        kind: Any = partial(LayerNorm, bias=bias is not False) if norm == "layer" else RMSNorm
+        norm1, norm2 = (kind(hidden_size, norm_eps, mesh=mesh, device=device, dtype=dtype) for _ in range(2))
+        self.norm1, self.attn, self.norm2 = norm1, attn, norm2
+        for name in SETTINGS:  # so that the norms have them too
+            setattr(self, name, getattr(self, name))
         mlp, default = (ParallelGatedMLP, "silu") if gated else (ParallelMLP, "gelu")
         self.mlp = mlp(hidden_size, intermediate_size, activation=activation or default, **biases, **shared)
 
@@ -119,31 +102,36 @@ class ParallelBlock(ParallelModule):
         parts = self._modules  # a module's own getattr takes ten times as long
         return parts["attn"], parts["norm2"], parts["mlp"]
 
-    def _parts(self) -> list[Part]:
-        """A part that has been replaced has none of its own to look at."""
+    def _obstacles(self) -> tuple[str | None, str | None]:
+        """To the block's op, and to fusing the first norm with the residual. A replaced part has no parts of ours."""
         attn, norm2, mlp = self._later_parts()
-        return [
+        parts = [
             Part("attn", attn, (ParallelAttention,)),
             Part("attn.o_proj", getattr(attn, "o_proj", None), (HeadsOut,)),
-            Part("norm2", norm2, (Norm,)),
+            Part("norm2", norm2, _NORMS),
             Part("mlp", mlp, (ParallelMLP, ParallelGatedMLP)),
             *(mlp_parts(mlp.names, mlp._layers(), "mlp.") if isinstance(mlp, FusedMLP) else ()),
         ]
+        return obstacle(parts, self), obstacle([Part("norm1", self.norm1, _NORMS)], self)
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None, *, position_ids: Tensor | None = None) -> Tensor:
         """The arguments are those of `ParallelAttention.forward`."""
-        if not may_fuse("block", self._parts(), self):
+        reason, norm1_reason = self._fusion.about(self, ParallelBlock._obstacles)
+        if not fuses_unless("block", reason, self, self.group):
             positions = {} if position_ids is None else {"position_ids": position_ids}  # a wrapper may not take them
             x = x + self.attn(self.norm1(x), attention_mask, **positions)
             return x + self.mlp(self.norm2(x))
+        check_tensor("the input", x)
         attn, norm2, mlp = self._later_parts()
-        o_proj, layers = attn.o_proj, mlp._layers()
-        parallel = self._parallel(o_proj._width(), layers[-1]._width())
-        settings = block.Settings(parallel, mlp.activation, norm2.eps, norm2.centre)
-        weights = tensors.Block(o_proj._tensors(), norm2._tensors(), mlp_tensors(layers))
-        trains = torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad
-        if trains and may_fuse("norm1 and the residual", [Part("norm1", self.norm1, (Norm,))], self):
+        layers = [attn.o_proj, *mlp._layers()]
+        weights, settings = arguments.for_block(
+            layers, arguments.tensors_of(layers), [norm2._tensors()], mlp.activation, norm2._eps(x), norm2.centre
+        )
+        trains = torch.is_grad_enabled() and x.requires_grad
+        if trains and fuses_unless("norm1 and the residual", norm1_reason):
             normed, x = self.norm1._run(x, residual=True)
         else:
             normed = self.norm1(x)
-        return block.block(x, attn._attend(normed, attention_mask, position_ids), weights, settings)
+        looked = compare_inputs(self, self.group, "a block", {})  # its parts compare the inputs
+        y = block.block(x, attn._attend(normed, attention_mask, position_ids), weights, settings)
+        return compare_gradient(self, self.group, "a block", y) if looked and not settings.parallel.scattered else y

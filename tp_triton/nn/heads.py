@@ -1,4 +1,4 @@
-"""Which attention heads a rank computes, and projections whose weights carry a head axis."""
+"""Which attention heads a rank computes, and the projections into and out of them."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tp_triton.kernels.config import cdiv
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
+from tp_triton.nn.state import bias_in_use
 from tp_triton.ops.tensors import Linear
 from tp_triton.sharding import Split, span
 
@@ -40,16 +41,34 @@ class Heads(NamedTuple):
         return kv.repeat_interleave(self.group_size, dim).narrow(dim, self.q_start % self.group_size, queries)
 
 
-class HeadsIn(ColumnParallelLinear):
-    """A projection into heads, with weight `[heads, head_dim, in_features]`.
+class ColumnWithAxes(ColumnParallelLinear):
+    """A column layer whose parameters may have several axes for the outputs."""
+
+    def _tensors(self) -> Linear:
+        tensors = weight, bias = super()._tensors()
+        if weight.dim() == 2:
+            return tensors
+        if bias is not None:
+            bias = bias_in_use(bias, self.splits["bias"], self.group, self.ranks, self.rank).flatten()
+        return Linear(weight.flatten(0, -2), bias)
+
+
+class HeadsIn(ColumnWithAxes):
+    """A projection into heads. With its head axis, the weight is `[heads, head_dim, in_features]`.
 
     With `used`, every rank holds it whole, and computes those heads only.
     """
 
     def __init__(
-        self, in_features: int, heads: int, head_dim: int, used: tuple[int, int] | None = None, **options: Any
-    ):
-        self.heads, self.head_dim, self.used = heads, head_dim, used
+        self,
+        in_features: int,
+        heads: int,
+        head_dim: int,
+        used: tuple[int, int] | None = None,
+        dense_shapes: bool | None = False,
+        **options: Any,
+    ) -> None:
+        self.heads, self.head_dim, self.used, self.dense_shapes = heads, head_dim, used, dense_shapes
         super().__init__(in_features, heads * head_dim, **options)
 
     def _splits(self) -> dict[str, Split]:
@@ -67,10 +86,6 @@ class HeadsIn(ColumnParallelLinear):
             super()._rows_used() if self.used is None else (self.used[0] * self.head_dim, self.used[1] * self.head_dim)
         )
 
-    def _tensors(self) -> Linear:
-        weight, bias = super()._tensors()
-        return Linear(weight.flatten(0, -2), None if bias is None else bias.flatten())
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gather_output" and value:
             raise ValueError(
@@ -80,19 +95,21 @@ class HeadsIn(ColumnParallelLinear):
 
 
 class HeadsOut(RowParallelLinear):
-    """A projection out of heads, with weight `[out_features, heads, head_dim]`."""
+    """A projection out of heads. With its head axis, the weight is `[out_features, heads, head_dim]`."""
 
-    def __init__(self, heads: int, head_dim: int, out_features: int, **options: Any) -> None:
-        self.heads, self.head_dim = heads, head_dim
+    def __init__(
+        self, heads: int, head_dim: int, out_features: int, dense_shapes: bool | None = False, **options: Any
+    ) -> None:
+        self.heads, self.head_dim, self.dense_shapes = heads, head_dim, dense_shapes
         super().__init__(heads * head_dim, out_features, **options)
 
     def _splits(self) -> dict[str, Split]:
-        weight = Split((self.out_features, self.heads, self.head_dim), 1, (self.out_features, self.in_features))
-        return super()._splits() | {"weight": weight}
+        shape, dense = (self.out_features, self.heads, self.head_dim), (self.out_features, self.in_features)
+        return super()._splits() | {"weight": Split(shape, 1, dense, axis=1)}
 
     def _width(self) -> int:
         return cdiv(self.heads, self.ranks) * self.head_dim
 
     def _tensors(self) -> Linear:
-        weight, bias = super()._tensors()
-        return Linear(weight.flatten(1), bias)
+        tensors = weight, bias = super()._tensors()
+        return tensors if weight.dim() == 2 else Linear(weight.flatten(1), bias)

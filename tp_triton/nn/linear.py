@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.kernels.config import cdiv
+from tp_triton.nn import arguments
 from tp_triton.nn.base import Device, ShardedLayer, check_sizes
 from tp_triton.nn.dense import check_dense, copy_options
 from tp_triton.ops import column, pairs
 from tp_triton.ops.checks import check_activation
+from tp_triton.ops.inputs import OWN, SLICE, WHOLE, compare_gradient, compare_inputs
 from tp_triton.ops.row import row
 from tp_triton.ops.tensors import Linear
 from tp_triton.sharding import Split
@@ -19,6 +21,8 @@ from tp_triton.sharding import Split
 
 class _ParallelLinear(ShardedLayer, nn.Linear):
     """`in_features` and `out_features` are the dense layer's."""
+
+    transposed = False  # the weight is `[in, out]`, as GPT-2's is
 
     def _create_linear(self, features: tuple[int, int], bias: bool, device: Device, dtype: torch.dtype | None) -> None:
         self.in_features, self.out_features = map(int, features)
@@ -34,11 +38,12 @@ class _ParallelLinear(ShardedLayer, nn.Linear):
 
     def _tensors(self) -> Linear:
         """This rank's weight and bias, as the ops take them."""
-        return Linear(self._local("weight"), self._local("bias"))
+        weight = self._local("weight")
+        return Linear(weight.t() if self.transposed else weight, self._local("bias"))
 
     @classmethod
     def from_dense(cls, linear: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
-        """A layer with a copy of this rank's slice of `linear`, which must be the same on every rank of `mesh`.
+        """A layer with a copy of this rank's slice of the first rank's `linear`. Every rank of `mesh` calls this.
 
         `options` are the constructor's keywords. By default the copy has `linear`'s device, dtype and bias.
         """
@@ -71,6 +76,7 @@ class ColumnParallelLinear(_ParallelLinear):
     """
 
     unfusable_options = ("activation", "gather_output")
+    packed = False  # it computes the features to activate, and then as many for them to gate
 
     def __init__(
         self,
@@ -111,10 +117,10 @@ class ColumnParallelLinear(_ParallelLinear):
 
 def project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[Tensor]:
     """Each layer's shard of `x`, with one collective between them all. The first layer's settings count."""
-    rows = [layer._rows_used() for layer in layers]
-    parallel = layers[0]._parallel(*[layer._width() for layer in layers])
-    settings = column.Settings(parallel, [start for start, _ in rows], [stop for _, stop in rows], layers[0].activation)
-    return column.column(x, tuple([layer._tensors() for layer in layers]), settings)
+    tensors, settings = arguments.for_columns(layers, arguments.tensors_of(layers))
+    given = SLICE if settings.parallel.scattered else WHOLE
+    compare_inputs(layers[0], layers[0].group, "a column layer", {"the input": x}, given)
+    return column.column(x, tensors, settings)
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -156,4 +162,7 @@ class RowParallelLinear(_ParallelLinear):
         return cdiv(self.in_features, self.ranks)
 
     def forward(self, input: Tensor) -> Tensor:
-        return row(input, self._tensors(), self._parallel(self._width()))
+        parallel = arguments.parallel_of([self])
+        looked = compare_inputs(self, self.group, "a row layer", {"the input": input}, OWN)
+        y = row(input, self._tensors(), parallel)
+        return compare_gradient(self, self.group, "a row layer", y) if looked and not parallel.scattered else y

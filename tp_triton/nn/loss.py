@@ -7,11 +7,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.comm.groups import locate
-from tp_triton.nn.fusion import Part, may_fuse
+from tp_triton.nn import arguments
+from tp_triton.nn.fusion import Part, fuses_unless, obstacle
 from tp_triton.nn.linear import ColumnParallelLinear
 from tp_triton.ops import head_loss
 from tp_triton.ops.checks import check_device, check_dtype, check_ids, check_input, check_integers, check_tensor
 from tp_triton.ops.cross_entropy import Options, cross_entropy
+from tp_triton.ops.inputs import CLASSES, SLICE, WHOLE, compare_inputs
 
 _FP32 = torch.finfo(torch.float32)
 
@@ -63,7 +65,8 @@ def linear_cross_entropy(
         raise TypeError(f"the head must be a tp.ColumnParallelLinear, not a {type(head).__name__}")
     part = Part("the head", head, (ColumnParallelLinear,), ignored=("gather_output",))
     options = _options(label_smoothing, softcap)
-    return _with_head(hidden, head, target, ignore_index, reduction, options, may_fuse("head and loss", [part], head))
+    fused = fuses_unless("head and loss", obstacle([part], head), head, head.group)
+    return _with_head(hidden, head, target, ignore_index, reduction, options, fused)
 
 
 def inside_head(
@@ -84,7 +87,7 @@ def _with_head(
 ) -> Tensor:
     check_input(hidden, head.in_features, head.sequence_parallel, "the head takes")
     flat, counted = _targets(target, hidden, "the input", ignore_index, reduction)
-    parallel, tokens = head._parallel(head._width()), list(hidden.shape[:-1])
+    parallel, tokens = arguments.parallel_of([head]), list(hidden.shape[:-1])
     if parallel.scattered:
         tokens[-1] *= parallel.slices
     if list(target.shape) != tokens:
@@ -95,6 +98,8 @@ def _with_head(
     size = head.out_features
     check_ids(flat, ~counted | ((flat >= 0) & (flat < size)), "target", size)
     if fused:
+        given = {"the input": hidden, "the target": target}
+        compare_inputs(head, head.group, "the head and the loss", given, SLICE if parallel.scattered else WHOLE)
         settings = head_loss.Settings(parallel, size, options)
         losses = head_loss.head_loss(hidden, flat, counted, head._tensors(), settings)
     else:
@@ -134,7 +139,10 @@ def _from_logits(
     check_dtype(logits)
     if logits.dim() == 0 or logits.shape[:-1] != shape:
         raise ValueError(f"logits of shape {list(logits.shape)} do not go with a target of shape {list(shape)}")
-    return cross_entropy(logits.reshape(flat.shape[0], logits.shape[-1]), flat, counted, group, options)
+    logits = logits.reshape(flat.shape[0], logits.shape[-1])
+    compare_inputs(None, group, "the loss", {"the target": flat})
+    compare_inputs(None, group, "cross entropy", {"logits": logits}, CLASSES)
+    return cross_entropy(logits, flat, counted, group, options)
 
 
 def _reduced(losses: Tensor, counted: Tensor, shape: torch.Size, reduction: str) -> Tensor:

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.compute.fallback import activate
+from tp_triton.nn import arguments
 from tp_triton.nn.base import Device, ParallelModule, check_sizes
 from tp_triton.nn.dense import check_dense, copy_options
-from tp_triton.nn.fusion import Part, may_fuse
+from tp_triton.nn.fusion import Decision, Part, fuses_unless, obstacle
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
 from tp_triton.ops import mlp
 from tp_triton.ops.checks import check_activation
+from tp_triton.ops.inputs import SLICE, WHOLE, compare_gradient, compare_inputs
 from tp_triton.ops.tensors import MLP
 
 
@@ -23,14 +25,12 @@ def mlp_parts(names: Sequence[str], layers: Sequence[Any], prefix: str = "") -> 
     return [Part(prefix + name, layer, (kind,)) for name, layer, kind in zip(names, layers, kinds)]
 
 
-def mlp_tensors(layers: Sequence[Any]) -> MLP:
-    first, *up, row = layers
-    return MLP(first._tensors(), up[0]._tensors() if up else None, row._tensors())
-
-
 def fused_mlp(x: Tensor, layers: Sequence[Any], activation: str) -> Tensor:
-    row = layers[-1]
-    return mlp.mlp(x, mlp_tensors(layers), mlp.Settings(row._parallel(row._width()), activation))
+    row, (weights, settings) = layers[-1], arguments.for_mlp(layers, arguments.tensors_of(layers), activation)
+    scattered = settings.parallel.scattered
+    looked = compare_inputs(row, row.group, "an MLP", {"the input": x}, SLICE if scattered else WHOLE)
+    y = mlp.mlp(x, weights, settings)
+    return compare_gradient(row, row.group, "an MLP", y) if looked and not scattered else y
 
 
 class FusedMLP(ParallelModule):
@@ -56,6 +56,7 @@ class FusedMLP(ParallelModule):
         check_activation(activation)
         super().__init__(**shared)
         self.hidden_size, self.intermediate_size, self.activation = hidden_size, intermediate_size, activation
+        self._fusion = Decision()
         for name in self.names[:-1]:
             self.add_module(name, ColumnParallelLinear(hidden_size, intermediate_size, bias, device, dtype, **shared))
         self.add_module(
@@ -79,11 +80,15 @@ class FusedMLP(ParallelModule):
         return [self._modules[name] for name in self.names]
 
     def _weights(self) -> MLP:
-        return mlp_tensors(self._layers())
+        layers = self._layers()
+        return arguments.for_mlp(layers, arguments.tensors_of(layers), self.activation)[0]
+
+    def _obstacle(self) -> str | None:
+        return obstacle(mlp_parts(self.names, self._layers()), self)
 
     def forward(self, x: Tensor) -> Tensor:
         layers = self._layers()
-        if may_fuse("mlp", mlp_parts(self.names, layers), self):
+        if fuses_unless("mlp", self._fusion.about(self, FusedMLP._obstacle), self, self.group):
             return fused_mlp(x, layers, self.activation)
         check_activation(self.activation)
         first, *up, row = layers
@@ -141,7 +146,7 @@ class ParallelMLP(FusedMLP):
 
     @classmethod
     def from_dense(cls, fc1: nn.Linear, fc2: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
-        """An MLP with copies of this rank's slices of `fc1` and `fc2`, which must be the same on every rank of `mesh`.
+        """An MLP with copies of this rank's slices of the first rank's `fc1` and `fc2`. All of `mesh` call this.
 
         `options` are the constructor's keywords. By default the copies have the layers' device, dtype and biases.
         """
@@ -197,9 +202,9 @@ class ParallelGatedMLP(FusedMLP):
         mesh: DeviceMesh | None = None,
         **options: Any,
     ) -> Self:
-        """An MLP with copies of this rank's slices of `gate_proj`, `up_proj` and `down_proj`.
+        """An MLP with copies of this rank's slices of the first rank's `gate_proj`, `up_proj` and `down_proj`.
 
-        They must be the same on every rank of `mesh`. `options` are the constructor's keywords. By default the copies
-        have the layers' device, dtype and biases.
+        Every rank of `mesh` calls this. `options` are the constructor's keywords. By default the copies have
+        the layers' device, dtype and biases.
         """
         return cls._from_dense((gate_proj, up_proj, down_proj), mesh, options)

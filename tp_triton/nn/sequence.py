@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton.comm.groups import locate
 from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_sequence, check_tensor
-from tp_triton.ops.inputs import compare_in_debug_mode
+from tp_triton.ops.inputs import SLICE, compare_gradient, compare_inputs
 
 
 def split_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
@@ -19,7 +19,7 @@ def split_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
     group, ranks, _ = locate(mesh)
     _check(x)
     check_sequence(x.shape[-2], ranks)
-    compare_in_debug_mode(group, "split_sequence", {"the input": x})
+    compare_inputs(None, group, "split_sequence", {"the input": x})
     return pairs.split(x, group, -2)
 
 
@@ -32,7 +32,9 @@ def gather_sequence(x: Tensor, mesh: DeviceMesh | None) -> Tensor:
     """
     group, ranks, _ = locate(mesh)
     _check(x)
-    return pairs.gather(x, group, -2, x.shape[-2] * ranks)
+    looked = compare_inputs(None, group, "gather_sequence", {"the input": x}, SLICE)
+    y = pairs.gather(x, group, -2, x.shape[-2] * ranks)
+    return compare_gradient(None, group, "gather_sequence", y) if looked else y
 
 
 def _check(x: Tensor) -> None:

@@ -11,7 +11,7 @@ from tp_triton.nn.base import Device, ShardedLayer, check_sizes
 from tp_triton.nn.dense import check_dense
 from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_device, check_ids, check_integers, check_sequence
-from tp_triton.ops.inputs import compare_in_debug_mode
+from tp_triton.ops.inputs import compare_inputs
 from tp_triton.sharding import Split, span
 
 
@@ -63,7 +63,7 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
 
     @classmethod
     def from_dense(cls, embedding: nn.Embedding, mesh: DeviceMesh | None = None, **options: Any) -> Self:
-        """A layer with a copy of this rank's rows of `embedding`, which must be the same on every rank of `mesh`.
+        """A layer with a copy of this rank's rows of the first rank's `embedding`. Every rank of `mesh` calls this.
 
         `options` are the constructor's keywords. By default the copy has `embedding`'s device and dtype.
         """
@@ -79,7 +79,7 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
         weight = self._local("weight")
         check_integers("the ids", input)
         check_device(input, weight, "what it indexes")
-        compare_in_debug_mode(self.group, "the embedding", {"the ids": input})
+        compare_inputs(self, self.group, "the embedding", {"the ids": input})
         scattered = self.sequence_parallel and self.ranks > 1
         if scattered:
             check_sequence(input.shape[-1] if input.dim() else 1, self.ranks)

@@ -1,3 +1,3 @@
-"""Layers on local tensors, one file each. `library` makes them `torch.library` ops with autograd, `tensors` names
+"""Layers on local tensors, one file each. `library.Op` makes them PyTorch ops with autograd, `tensors` names
 their parameters, and `flow` moves a call's tokens through the pipeline.
 """

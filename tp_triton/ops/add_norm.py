@@ -3,7 +3,7 @@
 Training saves the total, and neither of its terms. The parameters' gradients are those of this rank's tokens.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,67 +11,53 @@ from torch import Tensor
 from tp_triton.compute.backend import backend_for
 from tp_triton.ops import norm
 from tp_triton.ops.checks import check_dtype
-from tp_triton.ops.library import empty_like, refuse_second_order, refuse_transforms, register
+from tp_triton.ops.library import Op, Results
 from tp_triton.ops.tensors import Norm
 from tp_triton.ops.tokens import matrix
 
 
-def _allocate(x: Tensor, branch: Tensor, weight: Tensor, bias: Any, eps: float, centre: bool, dtype: Any) -> Any:
-    return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, branch.dtype))
+class Inputs(NamedTuple):
+    x: Tensor
+    norm: Norm
+    branch: Tensor
 
 
-def _forward(x: Tensor, branch: Tensor, weight: Tensor, bias: Any, eps: float, centre: bool, dtype: Any) -> Any:
-    out, total = _allocate(x, branch, weight, bias, eps, centre, dtype)
-    x, branch, weights = matrix(x.contiguous()), matrix(branch.contiguous()), norm.packed(Norm(weight, bias))
-    backend_for(x).norm(x, *weights, matrix(out), eps, centre, branch, matrix(total))
-    return out, total
+class Saved(NamedTuple):
+    total: Tensor | None  # unless it is a result
 
 
-def _new_gradients(d_out: Tensor, d_total: Any, total: Tensor, weight: Tensor, bias: Any, *_: Any) -> list[Tensor]:
-    return [empty_like(tensor) for tensor in (total, weight, bias) if tensor is not None]
+def _new_total(inputs: Inputs) -> Tensor:
+    return inputs.x.new_empty(inputs.x.shape, dtype=torch.promote_types(inputs.x.dtype, inputs.branch.dtype))
 
 
-def _backward(d_out: Tensor, d_total: Any, total: Tensor, weight: Tensor, bias: Any, eps: float, centre: bool) -> Any:
-    grads = _new_gradients(d_out, d_total, total, weight, bias)
-    inputs, d = norm.Inputs(total, Norm(weight, bias)), norm.Inputs(grads[0], Norm(*grads[1:]))
-    norm.run_backward(inputs, norm.Settings("", False, eps, centre), d_out, d_total, d)
-    return grads
+def allocate(inputs: Inputs, settings: norm.Settings, save: bool) -> tuple[Results, Saved | None]:
+    out = inputs.x.new_empty(inputs.x.shape, dtype=settings.dtype)
+    if settings.residual:
+        return [out, _new_total(inputs)], None
+    return [out], Saved(_new_total(inputs)) if save else None
 
 
-_NORM = "Tensor weight, Tensor? bias, float eps, bool centre"
-_op = register(
-    "add_norm", f"(Tensor x, Tensor branch, {_NORM}, ScalarType dtype) -> (Tensor, Tensor)", _forward, _allocate
-)
-_backward_op = register(
-    "add_norm_backward",
-    f"(Tensor d_out, Tensor? d_total, Tensor total, {_NORM}) -> Tensor[]",
-    _backward,
-    _new_gradients,
-)
+def forward(inputs: Inputs, settings: norm.Settings, results: Results, saved: Saved | None) -> None:
+    total: Any = results[1] if settings.residual else saved.total if saved else _new_total(inputs)
+    x, branch, weights = matrix(inputs.x.contiguous()), matrix(inputs.branch.contiguous()), norm.packed(inputs.norm)
+    backend_for(x).norm(x, *weights, matrix(results[0]), settings.eps, settings.centre, branch, matrix(total))
 
 
-class _AddNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, branch: Tensor, weight: Tensor, bias: Any, settings: Any) -> tuple[Tensor, ...]:
-        out, total = _op(x, branch, weight, bias, settings.eps, settings.centre, settings.dtype)
-        ctx.settings = settings
-        ctx.save_for_backward(total, weight, bias)
-        return (out, total) if settings.residual else (out,)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
-        grad, d_weight, *d_bias = _backward_op(
-            d_out, d_total, *ctx.saved_tensors, ctx.settings.eps, ctx.settings.centre
-        )
-        return grad, grad, d_weight, d_bias[0] if d_bias else None, None
+def backward(inputs: Inputs, settings: norm.Settings, saved: Saved, grads: Results, d: Inputs) -> None:
+    d_total = grads[1] if settings.residual else None
+    norm.run_backward(norm.Inputs(inputs.x, inputs.norm), settings, grads[0], d_total, norm.Inputs(d.x, d.norm))
 
 
-def add_norm(x: Tensor, branch: Tensor, weights: Norm, settings: norm.Settings) -> tuple[Tensor, ...]:
+OP = Op("add_norm", allocate, forward, backward, count_results=lambda _, settings: 1 + settings.residual, adds=True)
+
+
+def add_norm(x: Tensor, branch: Tensor, weights: Norm, settings: norm.Settings) -> Results:
     """The norm of the total and, with `settings.residual`, the total. `settings.dtype` must be given."""
     norm.check(x, weights, False)
     check_dtype(branch)
     if branch.shape != x.shape or branch.device != x.device:
         raise ValueError(f"a branch {list(branch.shape)} on {branch.device} does not fit {list(x.shape)} on {x.device}")
-    refuse_transforms()
-    return _AddNorm.apply(x, branch, weights.weight, weights.bias, settings)
+    alone = norm.Settings(
+        "", False, settings.eps, settings.centre, settings.residual, settings.dtype
+    )  # it sends nothing
+    return OP.apply(Inputs(x, weights, branch), alone)

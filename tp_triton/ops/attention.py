@@ -1,6 +1,6 @@
 """The attention core on one rank's heads, `[batch, heads, sequence, head_dim]`. PyTorch's kernels do the work."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tp_triton import private
 from tp_triton.ops.dropout import draw_seed, seeded
-from tp_triton.ops.library import register
+from tp_triton.ops.library import Nothing, Op, Results
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, rank: int | None) -> Tensor:
@@ -23,7 +23,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causa
     if seed is None:
         return _sdpa(q, k, v, mask, p, causal)
     if torch.compiler.is_compiling():
-        return _SeededAttention.apply(q, k, v, mask, seed, p, causal)
+        return OP.apply(Inputs(q, k, v, mask, seed), Settings("", p, causal, mask is not None and mask.requires_grad))[
+            0
+        ]
     with seeded(q.device, seed):
         return _sdpa(q, k, v, mask, p, causal)
 
@@ -73,44 +75,46 @@ def _open_masked_rows(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 # A compiled graph cannot reseed a generator, so there the seeded core is an op, and its backward runs it again.
 
 
-def _replay(inputs: list[Any], needs: list[bool], seed: Tensor, p: float, causal: bool) -> tuple[Tensor, list[Any]]:
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    seed: Tensor
+
+
+class Settings(NamedTuple):
+    group: str  # empty, since nothing is sent
+    p: float
+    causal: bool
+    trains_mask: bool
+
+
+def _replay(inputs: Inputs, settings: Settings) -> tuple[Tensor, list[Tensor]]:
     """Records gradients both times, since PyTorch chooses its kernel, and so the mask, by what needs them."""
-    with private.recording_gradients(), torch.enable_grad(), seeded(inputs[0].device, seed):
-        leaves: list[Any] = [t if t is None else t.detach().requires_grad_(need) for t, need in zip(inputs, needs)]
-        q, k, v, mask = leaves
-        return _sdpa(q, k, v, mask, p, causal), [leaf for leaf, need in zip(leaves, needs) if need]
+    with private.recording_gradients(), torch.enable_grad(), seeded(inputs.q.device, inputs.seed):
+        q, k, v = leaves = [x.detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
+        mask = None if inputs.mask is None else inputs.mask.detach().requires_grad_(settings.trains_mask)
+        if mask is not None and settings.trains_mask:
+            leaves.append(mask)
+        return _sdpa(q, k, v, mask, settings.p, settings.causal), leaves
 
 
-def _gradients(grad: Tensor, *arguments: Any) -> list[Tensor]:
-    out, leaves = _replay(*arguments)
+def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Nothing | None]:
+    return [inputs.q.new_empty(inputs.q.shape)], Nothing() if save else None
+
+
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: Nothing | None) -> None:
+    results[0].copy_(_replay(inputs, settings)[0].detach())
+
+
+def backward(inputs: Inputs, settings: Settings, saved: Nothing, grads: Results, d: Inputs) -> None:
+    out, leaves = _replay(inputs, settings)
     with private.recording_gradients():
-        return [result.contiguous() for result in torch.autograd.grad(out, leaves, grad)]
+        found = torch.autograd.grad(out, leaves, grads[0])
+    for wanted, grad in zip(d, found):
+        if wanted is not None:
+            wanted.copy_(grad)
 
 
-_ARGUMENTS = "Tensor?[] inputs, bool[] needs, Tensor seed, float p, bool causal"
-_forward_op = register(
-    "seeded_attention",
-    f"({_ARGUMENTS}) -> Tensor",
-    lambda *arguments: _replay(*arguments)[0].detach().contiguous(),
-    lambda inputs, *_: inputs[0].new_empty(inputs[0].shape),
-)
-_backward_op = register(
-    "seeded_attention_backward",
-    f"(Tensor grad, {_ARGUMENTS}) -> Tensor[]",
-    _gradients,
-    lambda grad, inputs, needs, *_: [t.new_empty(t.shape) for t, need in zip(inputs, needs) if need],
-)
-
-
-class _SeededAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Tensor, p: float, causal: bool) -> Tensor:
-        ctx.needs, ctx.p, ctx.causal = [True, True, True, mask is not None and mask.requires_grad], p, causal
-        ctx.save_for_backward(q, k, v, mask, seed)
-        return _forward_op([q, k, v, mask], ctx.needs, seed, p, causal)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, seed = ctx.saved_tensors
-        grads = _backward_op(grad, inputs, ctx.needs, seed, ctx.p, ctx.causal)
-        return *grads, *[None] * (7 - len(grads))
+OP = Op("seeded_attention", allocate, forward, backward)

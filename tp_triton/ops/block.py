@@ -17,7 +17,7 @@ from tp_triton.comm.pipeline import Program
 from tp_triton.compute.backend import backend_for
 from tp_triton.ops import flops, mlp, norm, parallel, row
 from tp_triton.ops.checks import autocast
-from tp_triton.ops.library import Results, define
+from tp_triton.ops.library import Op, Results
 from tp_triton.ops.parallel import Description, Parallel
 from tp_triton.ops.tensors import Block, Norm
 from tp_triton.ops.tokens import Chunk, matrix, take
@@ -134,7 +134,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
     row.run_backward(flow, projection, of_branch(dh, block.after_attention, d.block.after_attention, 0), d_projection)
 
 
-OP = define("block", allocate, forward, backward, repeatable=True)
+OP = Op("block", allocate, forward, backward, repeatable=True, rehearsed=True)
 flops.count(
     OP, describe, lambda inputs: [(inputs.attended, inputs.block.o_proj.weight), *mlp.operands(True, inputs.block.mlp)]
 )

@@ -17,7 +17,7 @@ from tp_triton.kernels.launch import Joined
 from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast, check_activation, check_input, check_tensor
 from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradient
-from tp_triton.ops.library import Results, define
+from tp_triton.ops.library import Op, Results
 from tp_triton.ops.parallel import Description, Parallel
 from tp_triton.ops.tensors import Linear
 from tp_triton.ops.tokens import Chunk, matrix, take, take_any
@@ -128,14 +128,15 @@ def _through_activation(grad: Tensor, pre: Tensor, activation: str | None, d_bia
     return d_pre
 
 
-OP = define(
+OP = Op(
     "column",
     allocate,
     forward,
     backward,
     sends_forward=lambda settings: settings.parallel.scattered,
-    count_results=lambda inputs: len(inputs.linears),
+    count_results=lambda inputs, settings: len(inputs.linears),
     repeatable=True,
+    rehearsed=True,
 )
 flops.count(OP, describe, lambda inputs: [(inputs.x, linear.weight) for linear in inputs.linears])
 

@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton.comm.agreement import debugging
-from tp_triton.comm.checksums import checksum
 from tp_triton.comm.groups import link_named
 from tp_triton.comm.link import Link
 from tp_triton.compute import loss
 from tp_triton.kernels.loss import Labels
 from tp_triton.ops.checks import check_ids
-from tp_triton.ops.library import Results, define
+from tp_triton.ops.library import Op, Results
 
 
 class Options(NamedTuple):
@@ -67,16 +65,6 @@ def combine(link: Link, statistics: Tensor, normaliser: Tensor | None) -> Tensor
     return maximum - scores.sum(0) + log_mass
 
 
-def _refuse_whole_logits(link: Link, logits: Tensor) -> None:
-    """Shards that are alike to the last bit are no shards, unless they are flat, as those of a head of zeros are."""
-    sums = link.exchange("cross entropy's logits", checksum(logits))
-    if len(set(sums)) == 1 and bool((logits.diff().abs() > 0).any()):
-        raise ValueError(
-            f"all {link.ranks} ranks passed the same logits, of {logits.shape[1]} classes, but each must pass only its "
-            "own classes. Build the head with gather_output=False, or give whole logits to F.cross_entropy."
-        )
-
-
 def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
     logits, target, _ = inputs
     losses = logits.new_empty(target.shape, dtype=loss.wide(logits))
@@ -90,8 +78,6 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     link, (tokens, width) = link_named(settings.group), logits.shape
     facts = {"the number of tokens": tokens, "the options": options}
     link.compare("cross entropy", facts, {"the target": target, "its mask": counted})
-    if link.health and debugging():
-        _refuse_whole_logits(link, logits)
     widths = _from_all(link, target.new_full((), width))  # the shards may be uneven, and the host need not know how
     size = widths.sum()
     check_ids(target, ~counted | ((target >= 0) & (target < size)), "target", size)
@@ -109,7 +95,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
     loss.gradient(inputs.logits, labels, settings.options.cap, saved.normaliser, d_loss, d.logits)
 
 
-OP = define("cross_entropy", allocate, forward, backward)
+OP = Op("cross_entropy", allocate, forward, backward)
 
 
 def cross_entropy(logits: Tensor, target: Tensor, counted: Tensor, group: str, options: Options) -> Tensor:

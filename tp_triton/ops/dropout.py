@@ -7,7 +7,7 @@ uses the first rank's seed, and a sharded one mixes its rank into its own.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from tp_triton.compute.backend import backend_for
 from tp_triton.ops import pairs
 from tp_triton.ops.checks import check_dtype, check_tensor
-from tp_triton.ops.library import empty_like, refuse_second_order, refuse_transforms, register
+from tp_triton.ops.library import Op, Results, empty_like, refuse_transforms
 
 _RANK_STRIDE = 0x9E3779B97F4A7  # differs in the low 32 bits too, which are all that the CPU's generator reads
 
@@ -28,26 +28,26 @@ def draw_seed(device: torch.device | str, rank: int) -> Tensor:
     return torch.randint(2**62, (1,), device=device) + rank * _RANK_STRIDE
 
 
-def _run(x: Tensor, seed: Tensor, p: float) -> Tensor:
-    out = empty_like(x)
-    backend_for(x).dropout(x.contiguous(), out, seed, p, 1 / (1 - p) if p < 1 else 0.0)
-    return out
+class Inputs(NamedTuple):
+    x: Tensor
+    seed: Tensor
 
 
-_op = register("dropout", "(Tensor x, Tensor seed, float p) -> Tensor", _run, lambda x, *_: empty_like(x))
+class Settings(NamedTuple):
+    group: str  # empty, since nothing is sent
+    p: float
 
 
-class _Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, seed: Tensor, p: float) -> Tensor:
-        ctx.p = p
-        ctx.save_for_backward(seed)
-        return _op(x, seed, p)
+def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, None]:
+    return [empty_like(inputs.x)], None
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
-        return _op(grad, ctx.saved_tensors[0], ctx.p), None, None
+
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: None) -> None:
+    (x, seed), p = inputs, settings.p
+    backend_for(x).dropout(x.contiguous(), results[0], seed, p, 1 / (1 - p) if p < 1 else 0.0)
+
+
+OP = Op("dropout", allocate, forward, reverse=lambda settings: settings)
 
 
 def dropout(x: Tensor, p: float, group: str, rank: int, sharded: bool) -> Tensor:
@@ -55,7 +55,7 @@ def dropout(x: Tensor, p: float, group: str, rank: int, sharded: bool) -> Tensor
     check_dtype(x)
     refuse_transforms()
     seed = draw_seed(x.device, rank) if sharded else pairs.from_first_rank(draw_seed(x.device, 0), group)
-    return _Dropout.apply(x, seed, p)
+    return OP.apply(Inputs(x, seed), Settings("", p))[0]
 
 
 def reseed(device: torch.device, seed: Tensor) -> Callable[[], Any]:

@@ -15,6 +15,7 @@ Named = TypeVar("Named", bound=tuple[Any, ...])
 _SCHEMA_TYPES = {
     str: "str",
     int: "int",
+    torch.SymInt: "SymInt",
     bool: "bool",
     float: "float",
     str | None: "str?",

@@ -26,7 +26,7 @@ from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast
 from tp_triton.ops.cross_entropy import Options, combine
 from tp_triton.ops.flow import Flow
-from tp_triton.ops.library import Results, define
+from tp_triton.ops.library import Op, Results
 from tp_triton.ops.parallel import Description, Parallel
 from tp_triton.ops.tensors import Linear
 from tp_triton.ops.tokens import Chunk, Tokens, cut, matrix, take
@@ -169,7 +169,7 @@ def _with_weight_gradient(call: _Pass, to_input: Callable[[Chunk, Tensor], Progr
         flow.run_programs([to_input(chunk, x), *([fetch(following)] if following else [])], [step])
 
 
-OP = define("head_loss", allocate, forward, backward)
+OP = Op("head_loss", allocate, forward, backward, rehearsed=True)
 flops.count(OP, describe, lambda inputs: [(inputs.x, inputs.head.weight)], recomputes=True)
 
 

@@ -1,16 +1,20 @@
-"""Turns a layer's three plain functions into a `torch.library` op, a backward op, and the autograd between them.
+"""`Op`, which turns a layer's plain functions into a `torch.library` op with autograd.
 
 A layer has named tuples of its own for its `inputs`, its `settings`, and what it has `saved` for backward.
 - `allocate(inputs, settings, save)` returns the empty results, and the empty `saved` if `save`. It is also the fake.
 - `forward(inputs, settings, results, saved)` fills them. In inference `saved` is None.
 - `backward(inputs, settings, saved, grads, d)` fills each tensor of `d`, which is laid out as `inputs` is.
 
-The first setting is the key of the layer's group. All of a layer's collectives are inside its two ops, and an op that
+A linear map has `reverse(settings)` in place of `backward`: the settings with which the same op takes the gradients
+back, or None if they pass unchanged. Its first inputs are mapped, one to each result, and only the others are saved.
+
+The first setting is the key of the layer's group. All of a layer's collectives are inside its ops, and an op that
 has one is called as its `ordered` overload, which a compiler may not move, drop or repeat. So the ranks stay in step
 even where uneven shards give them different graphs to compile.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
@@ -24,136 +28,173 @@ from tp_triton.ops import flat, repeats
 
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Settings = TypeVar("Settings", bound=tuple[Any, ...])
-Saved = TypeVar("Saved", bound=tuple[Any, ...])
 Results = Sequence[Tensor]
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_OPS: dict[str, "Op[Any, Any]"] = {}  # autograd functions take a name, since the compiler cannot pass them an object
 
 
 class Nothing(NamedTuple):
     """What a layer saves if backward needs only its inputs."""
 
 
-class Op(NamedTuple, Generic[Inputs, Settings]):
-    apply: Callable[[Inputs, Settings], Results]
+@dataclass(eq=False)
+class Op(Generic[Inputs, Settings]):
     name: str
-    inputs: type[Inputs]
-    settings: type[Settings]
-    # With no autograd, and past the dispatcher, which would give meta tensors to the fake. Backward too, if true.
-    run_directly: Callable[[Inputs, Settings, bool], None]
+    allocate: Callable[[Inputs, Settings, bool], tuple[Results, Any]]
+    forward: Callable[[Inputs, Settings, Results, Any], None]
+    backward: Callable[[Inputs, Settings, Any, Results, Inputs], None] | None = None
+    reverse: Callable[[Settings], Settings | None] | None = None
+    sends_forward: Callable[[Settings], bool] = lambda settings: True
+    count_results: Callable[[Inputs, Settings], int] = lambda inputs, settings: 1
+    # The first input follows the results, and its gradient follows theirs in `grads`.
+    returns_input: Callable[[Settings], bool] = lambda settings: False
+    # The second output is the sum of the first input and the last. Backward has it as the first, and no last one.
+    adds: bool = False
+    repeatable: bool = False  # it reads no tensor's values on the host, so its calls can be replayed
+    # It has GEMMs, writes only to tensors of its own, and does no harm if all that it receives and computes is garbage.
+    rehearsed: bool = False
 
+    def __post_init__(self) -> None:
+        hints = get_type_hints(self.backward or self.forward)
+        self.inputs, self.settings, self.saved = hints["inputs"], hints["settings"], hints["saved"]
+        fields, _OPS[self.name] = flat.schema(self.settings), self
+        schema = f"(Tensor?[] inputs, bool save, {fields}) -> Tensor[]"
+        self.forward_op = _register_on_group(self.name, schema, self._run_forward, self._outputs)
+        if self.backward:
+            schema = (
+                f"(Tensor[] grads, Tensor?[] inputs, Tensor[] saved, bool[] needs, bool again, {fields}) -> Tensor[]"
+            )
+            self.backward_op = _register_on_group(f"{self.name}_backward", schema, self._run_backward, _new_gradients)
 
-def define(
-    name: str,
-    allocate: Callable[[Inputs, Settings, bool], tuple[Results, Saved | None]],
-    forward: Callable[[Inputs, Settings, Results, Saved | None], None],
-    backward: Callable[[Inputs, Settings, Saved, Results, Inputs], None],
-    sends_forward: Callable[[Settings], bool] = lambda settings: True,
-    count_results: Callable[[Inputs], int] = lambda inputs: 1,
-    returns_input: Callable[[Settings], bool] = lambda settings: False,
-    repeatable: bool = False,
-) -> Op[Inputs, Settings]:
-    """With `returns_input`, the first input follows the results, and its gradient follows theirs in `grads`.
-
-    A `repeatable` layer reads no tensor's values on the host, so its calls can be replayed.
-    """
-    hints = get_type_hints(backward)
-    inputs_type, settings_type, saved_type = hints["inputs"], hints["settings"], hints["saved"]
-
-    def allocated(tensors: list[Any], save: bool, *fields: Any, run: bool = False) -> list[Tensor]:
-        inputs = flat.unflatten(inputs_type, _plain(tensors) if run else tensors)
-        settings = flat.unflatten(settings_type, fields)
-        results, saved = allocate(inputs, settings, save)
-        if run:
-            forward(inputs, settings, results, saved)
-        return [*results, *(tensor for tensor in flat.flatten(saved or ()) if tensor is not None)]
-
-    def run_forward(tensors: list[Any], save: bool, *fields: Any) -> list[Tensor]:
-        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-            raise NotImplementedError("an exported tp-triton layer has no backward: run it under torch.no_grad()")
-        call = partial(allocated, tensors, save, *fields, run=True)
-        return repeats.run((name, save), fields, tensors, call) if repeatable else call()
-
-    def new_gradients(grads: Results, tensors: list[Any], kept: Results, needs: list[bool], *_: Any) -> list[Tensor]:
-        return [empty_like(tensor) for tensor, need in zip(tensors, needs) if need]
-
-    def gradients(
-        grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
-    ) -> list[Tensor]:
-        inputs, settings = flat.unflatten(inputs_type, _plain(tensors)), flat.unflatten(settings_type, fields)
-        saved = flat.unflatten(saved_type, kept)
-        if again:
-            results, saved = allocate(inputs, settings, True)
-            if any(tensor is not None for tensor in flat.flatten(saved or ())):
-                forward(inputs, settings, results, saved)
-            del results
-        wanted = new_gradients(grads, tensors, kept, needs)
-        backward(inputs, settings, saved, grads, flat.refilled(inputs, _spread(wanted, needs)))
-        return wanted
-
-    def run_backward(
-        grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
-    ) -> list[Tensor]:
-        call, what = partial(gradients, grads, tensors, kept, needs, again, *fields), (name, len(grads), again, *needs)
-        return repeats.run(what, fields, [*grads, *tensors, *kept], call) if repeatable else call()
-
-    def run_directly(inputs: Inputs, settings: Settings, train: bool) -> None:
-        tensors, fields, count = flat.flatten(inputs), flat.flatten(settings), count_results(inputs)
-        outputs = allocated(tensors, train, *fields, run=True)
-        if train:
-            gradients(outputs[:count], tensors, outputs[count:], [t is not None for t in tensors], False, *fields)
-
-    settings_schema = flat.schema(settings_type)
-    forward_op = register_on_group(
-        name, f"(Tensor?[] inputs, bool save, {settings_schema}) -> Tensor[]", run_forward, allocated
-    )
-    backward_op = register_on_group(
-        f"{name}_backward",
-        f"(Tensor[] grads, Tensor?[] inputs, Tensor[] saved, bool[] needs, bool again, {settings_schema}) -> Tensor[]",
-        run_backward,
-        new_gradients,
-    )
-
-    class Layer(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
-            op = forward_op.ordered if call.ordered else forward_op.default
-            outputs = op(list(tensors), not call.again, *call.fields)
-            ctx.call = call
-            ctx.save_for_backward(*tensors, *outputs[call.results :])
-            return *outputs[: call.results], *[x.view_as(x) for x in tensors[: call.returned]]
-
-        @staticmethod
-        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-            refuse_second_order()
-            call, saved = ctx.call, list(ctx.saved_tensors)
-            op, count = backward_op.ordered if call.fields[0] else backward_op.default, len(call.needs)
-            wanted = op(list(grads), saved[:count], saved[count:], call.needs, call.again, *call.fields)
-            return None, *_spread(wanted, call.needs)
-
-    def apply(inputs: Inputs, settings: Settings) -> Results:
+    def apply(self, inputs: Inputs, settings: Settings) -> Results:
         refuse_transforms()
         tensors, fields = flat.flatten(inputs), flat.flatten(settings)
         needs = [tensor is not None and tensor.requires_grad for tensor in tensors] if torch.is_grad_enabled() else []
-        returned = int(returns_input(settings))
+        returned = int(self.returns_input(settings))
         if not any(needs) and unobserved(tensors):
-            return forward_op.direct(tensors, False, *fields) + tensors[:returned]
-        ordered = bool(fields[0]) and (sends_forward(settings) or debugging())
+            return self.forward_op.direct(tensors, False, *fields) + tensors[:returned]
+        ordered = self._is_ordered(settings, fields)
         if not any(needs):
-            return (forward_op.ordered if ordered else forward_op.default)(tensors, False, *fields) + tensors[:returned]
+            return self.forward_op.overload(ordered)(tensors, False, *fields) + tensors[:returned]
+        results = self.count_results(inputs, settings)
+        if self.reverse is not None:
+            back = self.reverse(settings)
+            reverse = [] if back is None else flat.flatten(back)
+            call = _LinearCall(self.name, fields, results, ordered, reverse, self._is_ordered(back, reverse))
+            return _LinearMap.apply(call, *tensors)
         # A compiled checkpoint cannot repeat an ordered op, so the op saves nothing and repeats itself.
         again = ordered and torch.compiler.is_dynamo_compiling() and private.compiling_a_checkpoint()
-        return Layer.apply(_Call(fields, needs, count_results(inputs), returned, ordered, again), *tensors)
+        return _Layer.apply(_Call(self.name, fields, needs, results, returned, ordered, again), *tensors)
 
-    return Op(apply, name, inputs_type, settings_type, run_directly)
+    def run_directly(self, inputs: Inputs, settings: Settings, train: bool) -> None:
+        """With no autograd, and past the dispatcher, which would give meta tensors to the fake."""
+        tensors, fields, count = flat.flatten(inputs), flat.flatten(settings), self.count_results(inputs, settings)
+        outputs = self._outputs(tensors, train, *fields, run=True)
+        if train:
+            self._gradients(outputs[:count], tensors, outputs[count:], [t is not None for t in tensors], False, *fields)
+
+    def _is_ordered(self, settings: Any, fields: list[Any]) -> bool:
+        return len(fields) > 0 and bool(fields[0]) and (self.sends_forward(settings) or debugging())
+
+    def _outputs(self, tensors: list[Any], save: bool, *fields: Any, run: bool = False) -> list[Tensor]:
+        inputs = flat.unflatten(self.inputs, _plain(tensors) if run else tensors)
+        settings = flat.unflatten(self.settings, fields)
+        results, saved = self.allocate(inputs, settings, save)
+        if run:
+            self.forward(inputs, settings, results, saved)
+        return [*results, *(tensor for tensor in flat.flatten(saved or ()) if tensor is not None)]
+
+    def _run_forward(self, tensors: list[Any], save: bool, *fields: Any) -> list[Tensor]:
+        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+            raise NotImplementedError("an exported tp-triton layer has no backward: run it under torch.no_grad()")
+        body = partial(self._outputs, tensors, save, run=True)
+        return repeats.run((self.name, save), fields, tensors, body, self.repeatable, self.rehearsed)
+
+    def _gradients(
+        self, grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
+    ) -> list[Tensor]:
+        assert self.backward is not None
+        inputs, settings = flat.unflatten(self.inputs, _plain(tensors)), flat.unflatten(self.settings, fields)
+        saved = flat.unflatten(self.saved, kept)
+        if again:
+            results, saved = self.allocate(inputs, settings, True)
+            if any(tensor is not None for tensor in flat.flatten(saved or ())):
+                self.forward(inputs, settings, results, saved)
+            del results
+        wanted = _new_gradients(grads, tensors, kept, needs)
+        self.backward(inputs, settings, saved, grads, flat.refilled(inputs, _spread(wanted, needs)))
+        return wanted
+
+    def _run_backward(
+        self, grads: Results, tensors: list[Any], kept: Results, needs: list[bool], again: bool, *fields: Any
+    ) -> list[Tensor]:
+        body, what = (
+            partial(self._gradients, grads, tensors, kept, needs, again),
+            (self.name, len(grads), again, *needs),
+        )
+        return repeats.run(what, fields, [*grads, *tensors, *kept], body, self.repeatable, self.rehearsed)
+
+
+def _new_gradients(grads: Results, tensors: list[Any], kept: Results, needs: list[bool], *_: Any) -> list[Tensor]:
+    return [empty_like(tensor) for tensor, need in zip(tensors, needs) if need]
 
 
 class _Call(NamedTuple):
+    op: str
     fields: list[Any]  # the flattened settings
     needs: list[bool]  # which inputs get a gradient
     results: int
     returned: int  # how many of the inputs follow them
     ordered: bool
     again: bool  # backward runs the forward pass first
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Tensor, ...]:
+        op = _OPS[call.op]
+        outputs = op.forward_op.overload(call.ordered)(list(tensors), not call.again, *call.fields)
+        ctx.call = call
+        if op.adds:
+            ctx.save_for_backward(outputs[1], *tensors[1:-1], None)
+        else:
+            ctx.save_for_backward(*tensors, *outputs[call.results :])
+        return *outputs[: call.results], *[x.view_as(x) for x in tensors[: call.returned]]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        call, saved = ctx.call, list(ctx.saved_tensors)
+        op = _OPS[call.op]
+        needs = [call.needs[0] or call.needs[-1], *call.needs[1:-1], False] if op.adds else call.needs
+        run, count = op.backward_op.overload(bool(call.fields[0])), len(needs)
+        found = _spread(run(list(grads), saved[:count], saved[count:], needs, call.again, *call.fields), needs)
+        return (None, *found[:-1], found[0]) if op.adds else (None, *found)
+
+
+class _LinearCall(NamedTuple):
+    op: str
+    fields: list[Any]
+    results: int
+    ordered: bool
+    reverse: list[Any]  # the flattened settings of the way back
+    reverse_ordered: bool
+
+
+class _LinearMap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _LinearCall, *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.save_for_backward(*tensors[call.results :])
+        return tuple(_OPS[call.op].forward_op.overload(call.ordered)(list(tensors), False, *call.fields))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        call, others = ctx.call, list(ctx.saved_tensors)
+        run = _OPS[call.op].forward_op.overload(call.reverse_ordered)
+        found = run([*grads, *others], False, *call.reverse) if call.reverse else grads
+        return None, *found, *[None for _ in others]
 
 
 def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -167,14 +208,18 @@ def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[...
     return op
 
 
-class Overloads(NamedTuple):
+@dataclass(eq=False)
+class _Overloads:
     default: Any
     ordered: Any
     direct: Callable[..., Any]  # the function itself, for calls that are `unobserved`
 
+    def overload(self, ordered: bool) -> Any:
+        return self.ordered if ordered else self.default
 
-def register_on_group(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Overloads:
-    """An op with a `str group` argument. If it raises, the group's other ranks are told."""
+
+def _register_on_group(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> _Overloads:
+    """If the op raises, the other ranks of its group are told."""
     group = schema[: schema.index("str group")].count(",")
 
     def reporting(*arguments: Any) -> Any:
@@ -185,7 +230,7 @@ def register_on_group(name: str, schema: str, run: Callable[..., Any], fake: Cal
             raise
 
     default, ordered = (register(overload, schema, reporting, fake) for overload in (name, f"{name}.ordered"))
-    return Overloads(default, ordered, reporting)
+    return _Overloads(default, ordered, reporting)
 
 
 def unobserved(tensors: Sequence[Any]) -> bool:

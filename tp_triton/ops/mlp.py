@@ -15,7 +15,7 @@ from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast, check_activation, check_input
 from tp_triton.ops.flow import Flow
 from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradient
-from tp_triton.ops.library import Results, define, empty_like
+from tp_triton.ops.library import Op, Results, empty_like
 from tp_triton.ops.parallel import Description, Parallel
 from tp_triton.ops.tensors import MLP
 from tp_triton.ops.tokens import Chunk, cut, matrix, take, take_any
@@ -153,7 +153,7 @@ def operands(x: Any, mlp: MLP) -> list[tuple[Any, Any]]:
     return [*((x, column.weight) for column in mlp.columns), (True, mlp.out.weight)]
 
 
-OP = define("mlp", allocate, forward, backward, repeatable=True)
+OP = Op("mlp", allocate, forward, backward, repeatable=True, rehearsed=True)
 flops.count(OP, describe, lambda inputs: operands(*inputs))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from tp_triton.comm.groups import link_named
 from tp_triton.compute.backend import backend_for
 from tp_triton.ops.checks import check_device, check_dtype, check_input
-from tp_triton.ops.library import Nothing, Results, define, empty_like
+from tp_triton.ops.library import Nothing, Op, Results, empty_like
 from tp_triton.ops.tensors import Norm
 from tp_triton.ops.tokens import matrix
 
@@ -61,7 +61,7 @@ def run_backward(inputs: Inputs, settings: Settings, d_out: Tensor, d_skip: Tens
                 grad.copy_(sums[place])
 
 
-OP = define(
+OP = Op(
     "norm",
     allocate,
     forward,

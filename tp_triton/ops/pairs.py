@@ -4,7 +4,7 @@ A replicated tensor has the same gradient on every rank, so the reverse of a gat
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,52 +12,64 @@ from torch import Tensor
 from tp_triton.comm.groups import link_named, place_in
 from tp_triton.comm.link import Link
 from tp_triton.kernels.config import cdiv
-from tp_triton.ops.library import empty_like, refuse_second_order, refuse_transforms, register_on_group
+from tp_triton.ops.library import Op, Results, refuse_second_order, refuse_transforms
 from tp_triton.sharding import span
 
 _SMALL = 2**20  # elements. Past this, sending a tensor in fp32 would cost more than an all-reduce of its own.
-_REVERSE = {
-    "keep": "all_reduce",
-    "all_reduce": "keep",
-    "slice": "all_gather",
-    "all_gather": "slice",
-    "reduce_scatter": "all_gather",
-}
+# The gradient of a sum is the same on every rank already.
+_REVERSE = {"slice": "all_gather", "all_gather": "slice", "reduce_scatter": "all_gather"}
 
 
-def _allocate(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-    shape: list[Any] = list(x.shape)
-    if move == "all_gather":
-        shape[dim] = size
-    elif move in ("slice", "reduce_scatter"):
-        rank, ranks = place_in(group)
+class Inputs(NamedTuple):
+    x: Tensor
+
+
+class Settings(NamedTuple):
+    group: str
+    move: str
+    dim: int
+    size: torch.SymInt  # the whole length of `dim`
+
+
+def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, None]:
+    shape: list[Any] = list(inputs.x.shape)
+    size: Any = settings.size
+    if settings.move == "all_gather":
+        shape[settings.dim] = size
+    elif settings.move in ("slice", "reduce_scatter"):
+        rank, ranks = place_in(settings.group)
         step = cdiv(size, ranks)  # `span`, for sizes that may be symbolic
-        shape[dim] = torch.sym_min((rank + 1) * step, size) - torch.sym_min(rank * step, size)
-    return x.new_empty(shape)
+        shape[settings.dim] = torch.sym_min((rank + 1) * step, size) - torch.sym_min(rank * step, size)
+    return [inputs.x.new_empty(shape)], None
 
 
-def _run(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-    """`size` is the whole length of `dim`."""
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: None) -> None:
+    (x,), (out,), (group, move, dim, _), size = inputs, results, settings, int(settings.size)
     if move == "slice":
         rank, ranks = place_in(group)
         share = span(size, ranks, rank)
-        return empty_like(piece := x.narrow(dim, share.start, len(share))).copy_(piece)
-    link = link_named(group)
-    shape = list(x.shape)
-    if move == "all_gather":
-        shape[dim] = size
+        out.copy_(x.narrow(dim, share.start, len(share)))
+        return
+    link, shape = link_named(group), list(out.shape if move == "all_gather" else x.shape)
     link.compare(move, {"the whole shape": shape, "the dtype": x.dtype}, {}, x if dim == -2 else None)
     if move == "all_gather":
-        return gather_over(link, x, dim, size)
-    out = _allocate(x, move, group, dim, size)
-    if move == "reduce_scatter":
+        gather_over(link, x, dim, size, out)
+    elif move == "reduce_scatter":
         by_rank = x.unflatten(dim, (link.ranks, size // link.ranks)).movedim(dim - 1, 0).contiguous()
         link.run("reduce_scatter", out.view(-1), by_rank.view(-1))
-        return out
-    return link.run("all_reduce" if move == "all_reduce" else "broadcast", out.copy_(x))
+    else:
+        link.run("all_reduce" if move == "all_reduce" else "broadcast", out.copy_(x))
 
 
-def gather_over(link: Link, x: Tensor, dim: int, size: int) -> Tensor:
+def reverse(settings: Settings) -> Settings | None:
+    group, move, dim, size = settings
+    return Settings(group, _REVERSE[move], dim, size) if move in _REVERSE else None
+
+
+OP = Op("move", allocate, forward, reverse=reverse, sends_forward=lambda settings: settings.move != "slice")
+
+
+def gather_over(link: Link, x: Tensor, dim: int, size: int, out: Tensor | None = None) -> Tensor:
     """Joins the ranks' pieces, which follow `torch.chunk`. It is not differentiable."""
     shape = list(x.shape)
     shape[dim] = step = cdiv(size, link.ranks)
@@ -68,37 +80,21 @@ def gather_over(link: Link, x: Tensor, dim: int, size: int) -> Tensor:
     pieces = x.new_empty((link.ranks, *shape))
     link.run("all_gather", pieces.view(-1), padded.view(-1))
     lengths = [len(span(size, link.ranks, rank)) for rank in range(link.ranks)]
-    return torch.cat([piece.narrow(dim, 0, length) for piece, length in zip(pieces, lengths)], dim).contiguous()
+    return torch.cat(
+        [piece.narrow(dim, 0, length) for piece, length in zip(pieces, lengths)], dim, out=out
+    ).contiguous()
 
 
-_ops = register_on_group("move", "(Tensor x, str move, str group, int dim, SymInt size) -> Tensor", _run, _allocate)
-
-
-def _op(x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-    return (_ops.default if move == "slice" else _ops.ordered)(x, move, group, dim, size)
-
-
-class _Move(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, move: str, group: str, dim: int, size: int) -> Tensor:
-        ctx.move, ctx.group, ctx.dim, ctx.size = move, group, dim, size
-        return x.view_as(x) if move == "keep" else _op(x, move, group, dim, size)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
-        move = _REVERSE[ctx.move]
-        return grad if move == "keep" else _op(grad, move, ctx.group, ctx.dim, ctx.size), None, None, None, None
-
-
-def _move(x: Tensor, move: str, group: str, dim: int = -1, size: int = 0) -> Tensor:
+def _move(x: Tensor, move: str, group: str, dim: int = -1, size: Any = 0) -> Tensor:
     refuse_transforms()
-    return _Move.apply(x, move, group, dim, size) if group else x
+    return OP.apply(Inputs(x), Settings(group, move, dim, size))[0] if group else x
 
 
 def sum_gradient(x: Tensor, group: str) -> Tensor:
     """`x` itself. For a replicated tensor that each rank uses in its own way, so that their gradients add."""
-    return _move(x, "keep", group) if x.requires_grad else x
+    if x.requires_grad:
+        refuse_transforms()
+    return sum_together([x], group, x.dtype)[0]
 
 
 class _SumTogether(torch.autograd.Function):
@@ -110,8 +106,9 @@ class _SumTogether(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        terms = torch.cat([grad.flatten().to(ctx.dtype) for grad in grads])
-        sums = _op(terms, "all_reduce", ctx.group, -1, 0).split([grad.numel() for grad in grads])
+        terms = [grad.flatten().to(ctx.dtype) for grad in grads]
+        together = torch.cat(terms) if len(terms) > 1 else terms[0]
+        sums = sum_partials(together, ctx.group).split([grad.numel() for grad in grads])
         return None, None, *[total.view_as(grad).to(grad.dtype) for total, grad in zip(sums, grads)]
 
 
@@ -135,7 +132,7 @@ def sum_gradients(tensors: Sequence[Tensor], group: str) -> list[Tensor]:
 
 def from_first_rank(x: Tensor, group: str) -> Tensor:
     """The first rank's `x`, which has no gradient."""
-    return _op(x, "broadcast", group, -1, 0)
+    return _move(x, "broadcast", group)
 
 
 def sum_partials(x: Tensor, group: str) -> Tensor:

@@ -9,7 +9,7 @@ from tp_triton.ops import flops, parallel
 from tp_triton.ops.checks import autocast, check_input, check_sequence
 from tp_triton.ops.flow import Flow
 from tp_triton.ops.gradients import bias_gradient, weight_gradient
-from tp_triton.ops.library import Nothing, Results, define
+from tp_triton.ops.library import Nothing, Op, Results
 from tp_triton.ops.parallel import Description, Parallel
 from tp_triton.ops.tensors import Linear
 from tp_triton.ops.tokens import Chunk, matrix, take
@@ -68,7 +68,7 @@ def run_backward(flow: Flow, inputs: Inputs, dy: Tensor, d: Inputs) -> None:
     bias_gradient(whole_dy, d.linear)  # every rank has all of dy by now, so all get the same bits
 
 
-OP = define("row", allocate, forward, backward, repeatable=True)
+OP = Op("row", allocate, forward, backward, repeatable=True, rehearsed=True)
 flops.count(OP, describe, lambda inputs: [(inputs.shard, inputs.linear.weight)])
 
 

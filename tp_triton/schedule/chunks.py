@@ -117,8 +117,8 @@ def bucket(tokens: int) -> int:
 
 def key(work: Work, tokens: int) -> str:
     """The name of a measured schedule in `Profile.confirmed`. `tokens` counts those of all ranks."""
-    layer = work.layer + "+gated" * work.gated + "+sp" * work.sequence_parallel
-    layer += "+peer" * work.peer + "+last" * work.last_only
+    layer = work.layer + ("+gated" if work.gated else "") + ("+sp" if work.sequence_parallel else "")
+    layer += ("+peer" if work.peer else "") + ("+last" if work.last_only else "")
     widths = "x".join(map(str, (work.hidden, *work.widths)))
     return f"{layer}|{widths}|{work.ranks} ranks|{work.itemsize}>{work.reduce_itemsize} bytes|{bucket(tokens)}"
 

@@ -14,7 +14,7 @@ from tp_triton.schedule.work import Elementwise, Send, Step, Work
 
 
 class Span(NamedTuple):
-    lane: Literal["compute", "link"]  # the stream. `estimate --json` prints it under this name.
+    stream: Literal["compute", "link"]
     chunk: int  # -1 for work on all the tokens
     start_us: float
     end_us: float
@@ -46,8 +46,7 @@ def timeline(work: Work, sizes: Sequence[int], profile: Profile, beside: int | N
         events = record(stage, first, len(sizes), [beside or 0]).events
         costs, offsets = [dict[int, float]() for _ in tokens], []
         for chunk, row, _, _ in events:
-            sms = profile.sms - row % 2 * profile.link_sms
-            steps_us = (_step_us(work, step, tokens[chunk], sms, profile) for step in layer.parts[row // 2])
+            steps_us = (_step_us(work, step, tokens[chunk], row % 2 == 1, profile) for step in layer.parts[row // 2])
             offsets.append([0.0, *accumulate(steps_us)])
             costs[chunk][row] = offsets[-1][-1]
         ends = play(events, costs)
@@ -85,11 +84,12 @@ def forget() -> None:
     _columns.cache_clear()
 
 
-def _step_us(work: Work, step: Step | Gradient, tokens: int, sms: int, profile: Profile) -> float:
+def _step_us(work: Work, step: Step | Gradient, tokens: int, overlapped: bool, profile: Profile) -> float:
     if isinstance(step, Elementwise):
         return elementwise_us(step, tokens, profile)
     if isinstance(step, Send):
-        return profile.link_us(step.kind, work.message_bytes(step.kind, tokens))
+        return profile.link_us(step.kind, work.message_bytes(step.kind, tokens), overlapped)
+    sms = profile.sms - profile.link_sms if overlapped else profile.sms
     return gemm_us(*sides(step, tokens), work.itemsize, sms, profile)
 
 

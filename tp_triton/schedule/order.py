@@ -23,7 +23,8 @@ Part = tuple[Step | Gradient, ...]  # one transfer, or kernels that run back to 
 
 # (chunk, row, compute, transfer): a part starts when the events numbered `compute` and `transfer` have both ended.
 # Events count from 1, and 0 is the start of the stage. Work on all tokens has the chunk -1. The row of costs is twice
-# the part's number, plus one for kernels that run while a transfer is in flight. Part 0 is empty, and ends a stage.
+# the part's number, plus one for kernels that run while a transfer is in flight, and for a transfer that a GEMM runs
+# beside. Part 0 is empty, and ends a stage.
 Event = tuple[int, int, int, int]
 
 
@@ -76,7 +77,7 @@ def record(stage: Stage, first: int, count: int, besides: Sequence[int]) -> Orde
         del waiting[-1:]
     for chunk in range(count):
         recorder.wait(chunk, Needed.BY_WEIGHTS)
-    if not recorder.flying:  # there is nothing to run beside, so one ending does for all
+    if not (recorder.queued or recorder.flying):  # there is nothing to run beside, so one ending does for all
         return Order(recorder.events, [recorder.finish(0)] * len(besides))
     return Order(recorder.events, [recorder.fork().finish(beside) for beside in besides])
 
@@ -100,39 +101,55 @@ def _parts(stage: Stage) -> list[Part]:
 
 
 class _Recorder:
+    """As in the pipeline, a transfer is launched by the next GEMM, capped, or else by the wait for it."""
+
     def __init__(self, stage: Stage, first: int, count: int) -> None:
-        numbered = list(enumerate(_parts(stage), first))
-        self.gradients = [number for number, part in numbered if isinstance(part[0], Gradient)]
-        self.parts = numbered[: len(numbered) - len(self.gradients)]
+        self.parts = dict(enumerate(_parts(stage), first))
+        self.gradients = [number for number, part in self.parts.items() if isinstance(part[0], Gradient)]
+        self.unissued = [first] * count  # the number of each chunk's next part
+        self.end = first + len(self.parts) - len(self.gradients)  # of a chunk's parts
         self.events: list[Event] = []
-        self.issued = [0] * count  # how many parts each chunk has issued
+        # Transfers that are not yet launched: the part's number, and the event that wrote the message.
+        self.queued: dict[tuple[int, Needed], tuple[int, int]] = {}
         self.flying: dict[tuple[int, Needed], int] = {}  # the event of each transfer that is not yet waited for
         self.last_compute = self.last_transfer = self.awaited = 0
 
     def fork(self) -> "_Recorder":
         """It goes on from here by itself, and adds to the same list of events."""
         fork = copy(self)
-        fork.issued, fork.flying = [*self.issued], {**self.flying}
+        fork.unissued, fork.queued, fork.flying = [*self.unissued], {**self.queued}, {**self.flying}
         return fork
 
     def compute(self, chunk: int, number: int) -> None:
+        if any(isinstance(step, Gemm | Gradient) for step in self.parts.get(number, ())):
+            while self.queued:
+                self.launch(capped=True)
         self.events.append((chunk, 2 * number + bool(self.flying), self.last_compute, self.awaited))
         self.last_compute = len(self.events)
 
+    def launch(self, capped: bool) -> None:
+        """The oldest queued transfer."""
+        chunk, needed = next(iter(self.queued))
+        number, ready = self.queued.pop((chunk, needed))
+        self.events.append((chunk, 2 * number + capped, ready, self.last_transfer))
+        self.flying[chunk, needed] = self.last_transfer = len(self.events)
+
     def wait(self, chunk: int, needed: Needed) -> None:
         """Transfers end in the order of their events, so only the latest counts."""
+        while (chunk, needed) in self.queued:
+            self.launch(capped=False)
         self.awaited = max(self.awaited, self.flying.pop((chunk, needed), 0))
 
     def advance(self, chunk: int) -> bool:
         """Issues parts up to the next transfer that the chunk waits for. Returns whether more compute follows."""
         self.wait(chunk, Needed.NEXT)
-        for number, (step, *_) in self.parts[self.issued[chunk] :]:
-            self.issued[chunk] += 1
+        for number in range(self.unissued[chunk], self.end):
+            self.unissued[chunk] += 1
+            step = self.parts[number][0]
             if not isinstance(step, Send):
                 self.compute(chunk, number)
                 continue
-            self.events.append((chunk, 2 * number, self.last_compute, self.last_transfer))
-            self.flying[chunk, step.needed] = self.last_transfer = len(self.events)
+            self.queued[chunk, step.needed] = number, self.last_compute
             if step.needed is not Needed.BY_WEIGHTS:
                 return step.needed is Needed.NEXT
         return False
@@ -141,7 +158,7 @@ class _Recorder:
         """The first `beside` of the weights' gradients run beside the last transfers. Returns the last event."""
         for number in self.gradients[:beside]:
             self.compute(-1, number)
-        for chunk in range(len(self.issued)):
+        for chunk in range(len(self.unissued)):
             self.wait(chunk, Needed.LAST)
             self.advance(chunk)
         for number in (*self.gradients[beside:], 0):

@@ -26,7 +26,7 @@ _ENDS = (1.0, 0.35)
 _CUTS = len(_RATIOS) * len(_ENDS) ** 2  # of each length, in a round
 
 # For all the rounds of a search, in levels of a `Batch`. A round costs its depth, and about as much as a level for
-# each 35 events and 9 levels for its own set-up. `bench.search_time` shows what that comes to.
+# each 35 events and 9 levels for its own set-up. `bench.common.search_time` shows what that comes to.
 _BUDGET, _EVENTS_A_LEVEL, _SET_UP = 80, 35, 9
 _THOROUGH_ROUNDS = 24  # for the tuner, which has time
 

@@ -15,17 +15,26 @@ from tp_triton.schedule.order import Gradient, Part
 from tp_triton.schedule.profiles import Numbers, Profile
 from tp_triton.schedule.work import Elementwise, Gemm, Send, Work
 
-_GAP_US = 3.0  # assumed, between kernels on a stream
+GAP_US = 3.0  # between kernels on a stream: about the time of the smallest GEMMs in the public timings
+# What filling and draining the card adds to a GEMM, as more outputs for each SM. One value suits all the known cards.
+_RAMP_OUTPUTS = 2048
 
 
 def gemm_us(m: Numbers, n: Numbers, k: Numbers, itemsize: int, sms: Numbers, profile: Profile) -> Numbers:
-    """Whole waves of the best tiling on `sms` SMs, or the memory traffic where that takes longer."""
+    """The arithmetic, or the memory traffic where that takes longer.
+
+    With the whole card it is the faster of cuBLAS and our kernel. cuBLAS has so many tilings that its measured times
+    show no waves. On fewer SMs it runs beside a transfer, and is our kernel, in whole waves of its best tiling.
+    """
     rows, columns, row_operations = _tiles(np.broadcast(m, n, sms).ndim)
     waves = np.ceil(np.ceil(m / rows) * np.ceil(n / columns) / sms)
-    operations = (waves * (np.minimum(m, rows) * row_operations)).min(0)  # on the busiest SM, for each step of K
+    # Both are on the busiest SM, for each step of K.
+    alone = 2 * (m * n / sms + _RAMP_OUTPUTS)
+    beside = np.maximum(alone, (waves * (np.minimum(m, rows) * row_operations)).min(0)) / min(profile.beside_rate, 1.0)
+    operations = np.where(sms < profile.sms, beside, alone)
     sm_rate = profile.tflops * 1e6 / profile.sms / (1 if itemsize == 2 else 8)  # operations a microsecond
     memory_us = ((m + n) * k + m * n) * (itemsize / profile.memory_gbps / 1e3)
-    us = _GAP_US + np.maximum(operations * (k / sm_rate), memory_us)
+    us = GAP_US + np.maximum(operations * (k / sm_rate), memory_us)
     return us if us.ndim else float(us)
 
 
@@ -37,7 +46,7 @@ def _tiles(ndim: int) -> list[np.ndarray]:
 
 
 def elementwise_us(step: Elementwise, tokens: Numbers, profile: Profile) -> Numbers:
-    return _GAP_US + tokens * (step.bytes_per_token / profile.memory_gbps / 1e3)
+    return GAP_US + tokens * (step.bytes_per_token / profile.memory_gbps / 1e3)
 
 
 def sides(step: Gemm | Gradient, tokens: int) -> tuple[int, int, int]:
@@ -61,18 +70,21 @@ class Steps:
         moved: Numbers = np.array([step.bytes_per_token for step in others], float)[:, None]
         self._elementwise = Elementwise(moved)
         # Where `table` has each step's time. `None` is the zero that pads the shorter parts.
-        alone = {step: row for row, step in enumerate([*gemms, *[None] * len(gemms), *sends, *others, None])}
-        crowded = alone | {step: alone[step] + len(gemms) for step in gemms}
+        kernels = [*gemms, *[None] * len(gemms), *sends, *[None] * len(sends), *others, None]
+        alone = {step: row for row, step in enumerate(kernels)}
+        crowded = alone | {step: alone[step] + len(group) for group in (gemms, sends) for step in group}
         padded = zip_longest(*parts)
         self._terms = np.array([[rows[step] for step in nth for rows in (alone, crowded)] for nth in padded])
 
     def table(self, tokens: np.ndarray, profile: Profile) -> np.ndarray:
-        """`[2 * len(parts), len(tokens)]`: each part's time on the whole card, and then beside a transfer."""
+        """`[2 * len(parts), len(tokens)]`: each part's time alone, and then with a transfer and a GEMM side by side."""
         shape = (self._fixed_sides + self._sides_per_token * tokens).reshape(3, -1)
         sms = np.array([profile.sms, profile.sms - profile.link_sms], float)[:, None]
+        sent = self._sent * tokens
         times = (
             gemm_us(shape[0], shape[1], shape[2], self._itemsize, sms, profile).reshape(-1, len(tokens)),
-            profile.link_us(self._kind, self._sent * tokens),
+            profile.link_us(self._kind, sent),
+            profile.link_us(self._kind, sent, capped=True),
             elementwise_us(self._elementwise, tokens, profile),
             np.zeros((1, len(tokens))),
         )

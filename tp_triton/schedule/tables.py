@@ -1,14 +1,16 @@
-"""Measured GEMM configurations and link profiles: the user's table, over those shipped in the package.
+"""What has been measured of kernels and links: the user's table, over those shipped in the package.
 
-A table is JSON: `{"format": "tp-triton-table", "version": 1, "gemms": {key: entry}, "links": {key: profile}}`.
+A table is JSON: `{"format": "tp-triton-table", "version": 1}`, and an object of entries for each field of `Table`.
 """
 
 import json
+import math
 import os
 import time
 import unicodedata
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -24,6 +26,9 @@ from tp_triton.schedule.profiles import Profile
 FORMAT, VERSION = "tp-triton-table", 1
 BESIDE = "|beside a transfer"  # ends the key of a GEMM that leaves SMs free
 SHIPPED = Path(__file__).parent.parent / "tuned"
+_PATIENCE_SECONDS, _LAYERS_PATIENCE_SECONDS = 60.0, 2.0  # for the lock
+_BAD_ENTRY = ValueError, TypeError, KeyError, AttributeError
+_unwritable: set[Path] = set()  # a layer does not wait for one of these again
 
 
 class Tuned(NamedTuple):
@@ -39,9 +44,27 @@ class Tuned(NamedTuple):
         return cls(Config(**fields["config"]), **{name: fields[name] for name in cls._fields[1:] if name in fields})
 
 
+class Finding(NamedTuple):
+    """Of one kernel, at its first use. Only a GEMM that is right has times, and only if it could be timed."""
+
+    fault: str | None = None
+    us: float | None = None
+    cublas_us: float | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Finding":
+        found, times = cls(**fields), [fields.get(name) for name in cls._fields[1:]]
+        if found.fault is not None:
+            _require_text(found.fault)
+        if times != [None, None] and not all(isinstance(us, int | float) and 0 <= us < math.inf for us in times):
+            raise ValueError(f"us and cublas_us must both be times, or both be null, not {times}")
+        return found
+
+
 class Table(NamedTuple):
     gemms: dict[str, Tuned]
     links: dict[str, Profile]
+    first_use: dict[str, Finding]
 
 
 class StartingPoint(NamedTuple):
@@ -65,10 +88,10 @@ def gemm_key(card: Card, problem: Problem, sms: int | None = None) -> str:
         max(16, 1 << (size - 1).bit_length()) if axis == tokens else cdiv(size, 128) * 128
         for axis, size in enumerate(problem[:3])
     ]
-    layout = problem.layout + "+unaligned" * (not problem.aligned)
-    epilogue = problem.epilogue + "+gated" * (problem.ways > 1)
+    layout = problem.layout + ("+unaligned" if not problem.aligned else "")
+    epilogue = problem.epilogue + ("+gated" if problem.ways > 1 else "")
     for sides, name in ((problem.widths, "outputs"), (problem.depths, "terms")):
-        epilogue += f"+{len(sides)} {name}" * bool(sides)
+        epilogue += f"+{len(sides)} {name}" if sides else ""
     key = f"{card.name}|triton {triton.__version__}|{problem.dtype}|{layout}|{epilogue}|{'x'.join(map(str, sizes))}"
     return key + BESIDE * (sms is not None and sms < card.sms)
 
@@ -115,6 +138,10 @@ class Tables:
         ]
         return sorted(points, key=lambda point: (point.triton != version, point.beside != beside))
 
+    def finding(self, key: str) -> Finding | None:
+        """Only the user's table counts: a shipped one knows the card, but not this machine."""
+        return next(iter(self.tables.values())).first_use.get(key)
+
     def link(self, key: str) -> Profile | None:
         return next((table.links[key] for table in self.tables.values() if key in table.links), None)
 
@@ -135,18 +162,17 @@ def known_profile(card: Card | None, ranks: int, hosts: int = 1, nvlinks: int = 
 
 def read(path: Path) -> Table:
     """A table only makes things faster, so a bad one costs a warning. Its good entries still count."""
-    table, faults = Table({}, {}), []
+    table, faults = Table({}, {}, {}), []
     try:
         document = _document(path)
     except (OSError, ValueError, RecursionError) as error:
         _warn(path, f"is ignored: {error}")
         return table
-    parsers: dict[str, Callable[[Any], Any]] = {"gemms": Tuned.from_json, "links": _profile}
-    for section, parse in parsers.items():
+    for section, parse in _PARSERS.items():
         for key, fields in document[section].items():
             try:
                 getattr(table, section)[key] = parse(fields)
-            except (ValueError, TypeError, KeyError, AttributeError) as error:
+            except _BAD_ENTRY as error:
                 faults.append(f"{key!r}: {error!r}")
     if faults:
         _warn(path, f"has {len(faults)} entries that are ignored. The first is {faults[0]}")
@@ -154,29 +180,75 @@ def read(path: Path) -> Table:
 
 
 def store(gemms: dict[str, Tuned] | None = None, links: dict[str, Profile] | None = None) -> bool:
-    """Adds entries to the user's table, atomically and under a lock. Warns and returns False if it cannot."""
+    """Adds or replaces entries of the user's table, which layers then use. Warns and returns False if it cannot."""
+
+    def change(document: dict[str, Any]) -> bool:
+        for key, tuned in (gemms or {}).items():
+            document["gemms"][key] = tuned._asdict() | {"config": asdict(tuned.config)}
+        document["links"] |= {key: profile.to_json() for key, profile in (links or {}).items()}
+        return True
+
+    if stored := _edit(change, _PATIENCE_SECONDS):
+        loaded.cache_clear()
+    return stored
+
+
+def remember_link(key: str, profile: Profile) -> Profile:
+    """Stores what a group measured when it opened. Returns the profile to go by: another group's, if that was first."""
+    return _remember("links", key, profile, profile.to_json(), lambda theirs: True)
+
+
+def remember_finding(key: str, found: Finding) -> Finding:
+    """Returns the one to go by. That is another process's if it was first, unless this one adds a fault or times."""
+
+    def worth(finding: Finding) -> tuple[bool, bool]:
+        return bool(finding.fault), finding.us is not None
+
+    return _remember("first_use", key, found, found._asdict(), lambda theirs: worth(theirs) >= worth(found))
+
+
+def _remember(section: str, key: str, value: Any, fields: dict[str, Any], yields_to: Callable[[Any], bool]) -> Any:
+    """Processes measure the same thing at once. Each must go by the stored result, or a later run would differ.
+
+    The other entries are not read again, since the choices that a process has made must hold.
+    """
+
+    def change(document: dict[str, Any]) -> bool:
+        nonlocal value
+        with suppress(*_BAD_ENTRY):  # or a missing one
+            if yields_to(theirs := _PARSERS[section](document[section][key])):
+                value = theirs
+                return False
+        document[section][key] = fields
+        return True
+
+    if (path := user_path()) not in _unwritable and not _edit(change, _LAYERS_PATIENCE_SECONDS):
+        _unwritable.add(path)
+    getattr(next(iter(loaded().tables.values())), section)[key] = value
+    return value
+
+
+def _edit(change: Callable[[dict[str, Any]], bool], seconds: float) -> bool:
+    """Changes the user's table, atomically and under a lock. `change` returns whether there is anything to write."""
     path = Path(os.path.realpath(user_path()))  # replacing a link would part it from the table that it shares
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock"), timeout=60):
+        with FileLock(path.with_suffix(".lock")).acquire(seconds, poll_interval=0.002):
             try:
                 document = _document(path)
             except (ValueError, RecursionError) as error:  # not ours to destroy
                 aside = path.rename(path.with_suffix(f".{time.time_ns()}.bad"))
                 _warn(path, f"is moved to {aside.name}: {error}")
                 document = _document(path)
-            for key, tuned in (gemms or {}).items():
-                document["gemms"][key] = tuned._asdict() | {"config": asdict(tuned.config)}
-            document["links"] |= {key: profile.to_json() for key, profile in (links or {}).items()}
-            with (draft := path.with_suffix(".draft")).open("w", encoding="utf-8") as file:
-                json.dump(document, file, indent=1, sort_keys=True)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-    except OSError as error:
+            if change(document):
+                with (draft := path.with_suffix(".draft")).open("w", encoding="utf-8") as file:
+                    file.write(json.dumps(document, indent=1, sort_keys=True))
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+    except (OSError, NotImplementedError) as error:  # the second from a file system with no locks
         _warn(path, f"cannot be written: {error}")
         return False
-    loaded.cache_clear()
     return True
 
 
@@ -184,21 +256,32 @@ def _profile(fields: dict[str, Any]) -> Profile:
     profile = Profile.from_json(fields)
     sources = (profile.source, profile.peer.source if profile.peer else "")
     for name in (*sources, *dict(profile.confirmed)):  # `explain` prints the sources
-        if not isinstance(name, str) or {"Cc", "Cs"}.intersection(map(unicodedata.category, name)):
-            raise ValueError(f"{name!r} is not a line of text")
+        _require_text(name)
     return profile
 
 
+def _require_text(line: Any) -> None:
+    if not isinstance(line, str) or {"Cc", "Cs"}.intersection(map(unicodedata.category, line)):
+        raise ValueError(f"{line!r} is not a line of text")
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "gemms": Tuned.from_json,
+    "links": _profile,
+    "first_use": Finding.from_json,
+}
+
+
 def _document(path: Path) -> dict[str, Any]:
-    empty: dict[str, Any] = {"format": FORMAT, "version": VERSION, "gemms": {}, "links": {}}
+    empty: dict[str, Any] = {"format": FORMAT, "version": VERSION} | {section: {} for section in _PARSERS}
     document = json.loads(path.read_bytes()) if path.exists() else empty
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it does not say "format": "{FORMAT}"')
     if document.get("version") != VERSION:  # an OSError, so that `store` leaves it to the release that reads it
         raise OSError(f"it has version {document.get('version')!r}, and this release reads version {VERSION}")
     document = empty | document
-    if not all(isinstance(document[section], dict) for section in ("gemms", "links")):
-        raise ValueError('its "gemms" and "links" must be objects')
+    if not all(isinstance(document[section], dict) for section in _PARSERS):
+        raise ValueError('its "gemms", "links" and "first_use" must be objects')
     return document
 
 

@@ -59,6 +59,9 @@ def in_use(profile: Profile, transport: str, nbytes: int, multicast: bool | None
 
 
 def on_newer_nccl(profile: Profile) -> Profile:
-    """With the other published all-reduce curve, which is for 8 ranks."""
-    curve = (profile.all_reduce[0], *((2 ** (20 + i), us) for i, us in enumerate(_NEWER_NCCL)))
+    """With another machine's all-reduce curve, which is for 8 H100s."""
+    curve = (
+        *(point for point in profile.all_reduce if point[0] < 2**20),
+        *((2 ** (20 + i), us) for i, us in enumerate(_NEWER_NCCL)),
+    )
     return replace(profile, source="a newer NCCL's published curve", all_reduce=curve, peer=None)

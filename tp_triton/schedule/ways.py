@@ -40,7 +40,7 @@ def ways(work: Work, tokens: int, profile: Profile, backward: bool = False, free
         transports = [True] if peer.always else [False, True]
     # Beside NCCL's 16 SMs and slow small messages, cutting only the last GEMM models no better, so it is not searched.
     last_only = True in transports and free and not backward and work.layer == "mlp" and not work.sequence_parallel
-    return [Way(by_peer) for by_peer in transports] + [Way(True, True)] * last_only
+    return [Way(by_peer) for by_peer in transports] + ([Way(True, True)] if last_only else [])
 
 
 def peer_wins(work: Work, sizes: Sequence[int], profile: Profile, backward: bool) -> bool:

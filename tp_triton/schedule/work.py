@@ -83,7 +83,7 @@ class Work(NamedTuple):
         if self.layer == "column":
             return tuple(Gemm(width, self.hidden) for width in self.widths)
         row, first = (Gemm(self.hidden, self.widths[0]),), Gemm(self.widths[-1], self.hidden)
-        mlp = (*[first] * (1 + self.gated), first.reversed)
+        mlp = (first, first, first.reversed) if self.gated else (first, first.reversed)
         return {"row": row, "mlp": mlp, "block": row + mlp}[self.layer]
 
     def message_bytes(self, kind: str, tokens: int) -> int:
@@ -121,7 +121,7 @@ class Work(NamedTuple):
         return (mlp,) if self.layer == "mlp" else (mlp, Stage((self.norm(4),)), row)
 
     def _gather(self, needed: Needed, kept: bool = False) -> tuple[Step, ...]:
-        copy = (Elementwise(2 * self.hidden * self.itemsize),) * (kept and self.copies)
+        copy = (Elementwise(2 * self.hidden * self.itemsize),) if kept and self.copies else ()
         return (Send("all_gather", needed), *copy) if self.slices > 1 else ()
 
     def _send_sum(self, needed: Needed) -> tuple[Step, ...]:

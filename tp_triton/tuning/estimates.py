@@ -38,7 +38,8 @@ def memory(shard: Shard, tokens: int) -> dict[str, int]:
     )
     firsts, norms = inner * (1 + sizes.gated), 4 if sizes.branch_norms else 2
     matrices = sizes.hidden * (2 * q + 2 * held_kv + firsts + inner)
-    biases = (q + 2 * held_kv + firsts + 2 * sizes.hidden) * sizes.bias
+    qkv_biases = (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim if sizes.packed_qkv else q + 2 * held_kv
+    biases = (qkv_biases + firsts + 2 * sizes.hidden) * sizes.bias
     weights = (matrices + biases + norms * (1 + (sizes.norm == "layer")) * sizes.hidden) * itemsize
     # Each norm's input, and the two that the GEMMs read; then Q, K, V and attention's output, and the pre-activations.
     full_width, tokens = norms + 2 - (sizes.residual == "parallel"), shard.padded(tokens)
@@ -59,7 +60,7 @@ def logits_bytes(shard: Shard, tokens: int, fused_loss: bool) -> int:
 def _elementwise_us(shard: Shard, tokens: int, profile: Profile, backward: bool) -> float:
     sizes, work = shard.sizes, shard.work("mlp")
     kernels = _NORMS_AND_ADDS[sizes.residual][backward]
-    kernels += _BRANCH_NORMS[backward] * sizes.branch_norms + _SCALES[backward] * (sizes.scale != 1)
+    kernels += (_BRANCH_NORMS[backward] if sizes.branch_norms else ()) + (_SCALES[backward] if sizes.scale != 1 else ())
     return sum(cost.elementwise_us(work.norm(tensors), tokens, profile) for tensors in kernels)
 
 
@@ -79,7 +80,7 @@ def forward(shard: Shard, tokens: int, profile: Profile) -> dict[str, Any]:
     plans = [schedule.plan(work, tokens // work.slices, shard.chunks, profile) for work in works]
     runs = [as_run(work, plan, tokens, profile) for work, plan in zip(works, plans)]
     serial = [span for own, _, machine in runs for span in cost.timeline(own, (tokens,), machine)]
-    busy = {name: sum(s.end_us - s.start_us for s in serial if s.lane == name) for name in ("compute", "link")}
+    busy = {name: sum(s.end_us - s.start_us for s in serial if s.stream == name) for name in ("compute", "link")}
     spans: list[cost.Span] = []
     for run in runs[1:]:
         start = max((span.end_us for span in spans), default=0.0)

@@ -8,19 +8,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from tp_triton.comm import measuring
 from tp_triton.comm.agreement import describe, exchange
 from tp_triton.comm.groups import link_named, locate
 from tp_triton.schedule import chunks as schedule
-from tp_triton.schedule.profiles import Curve, Profile
+from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.ways import PLAIN, Way, ways
-from tp_triton.schedule.work import Kind
+from tp_triton.timer import Timer
 from tp_triton.tuning.shard import Shard, unplugged
-from tp_triton.tuning.timer import Timer
 
-MESSAGE_BYTES = (2**12, 2**16, 2**18, *(2**power for power in range(20, 29)))
+MESSAGE_BYTES = (*measuring.MESSAGE_BYTES, 2**28)
 _SCHEDULES = 4  # of the model's best, besides one chunk
 _LINK_SMS = (4, 8, 16, 24, 32)
 _LEAST_TOKENS = 2048  # fewer are bound by launches, and do not show what the link takes from a GEMM
@@ -31,19 +30,9 @@ def slowest(mesh: DeviceMesh, us: float) -> float:
 
 
 def measure_link(mesh: DeviceMesh, base: Profile, timer: Timer, sizes: Sequence[int] = MESSAGE_BYTES) -> Profile:
-    """`base`, with the curves of the group's own communicator."""
-    link = link_named(locate(mesh)[0])
-
-    def curve(kind: Kind) -> Curve:
-        points = []
-        for nbytes in sizes:
-            whole = torch.randn(link.ranks, nbytes // 2 // link.ranks, dtype=torch.bfloat16, device=mesh.device_type)
-            out = whole if kind == "all_reduce" else torch.empty_like(whole[:1])
-            points.append((whole.nbytes, slowest(mesh, timer(partial(link.run_through, kind, out, whole, None)))))
-        return tuple(points)
-
-    source = "link measured by tp-triton tune"
-    return replace(base, source=source, all_reduce=curve("all_reduce"), scatter=curve("reduce_scatter"))
+    """`base`, with what a group measures when it first opens, at these sizes and with no limit on the time."""
+    with (link := link_named(locate(mesh)[0])).under(base):
+        return replace(measuring.measure(link, timer, sizes), source="link measured by tp-triton tune")
 
 
 def _time_schedules(
@@ -117,7 +106,7 @@ def race(
 def measure_link_sms(mesh: DeviceMesh, shard: Shard, tokens: int, profile: Profile, timer: Timer) -> Profile:
     """`profile`, with as many SMs for the capped communicator as make an MLP in four chunks fastest.
 
-    With more its transfers are faster, and the GEMMs beside them slower.
+    With more its transfers are faster, and the GEMMs beside them slower. So the link is measured afterwards.
     """
     times, quarters = {}, (schedule.bucket(tokens) // 4,) * 4
     for count in _LINK_SMS if tokens >= _LEAST_TOKENS else ():

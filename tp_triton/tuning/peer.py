@@ -23,9 +23,9 @@ from tp_triton.kernels.exchange import VECTOR_BYTES
 from tp_triton.schedule.profiles import Curve, Peer
 from tp_triton.schedule.transports import TRANSPORT, assumed_peer
 from tp_triton.schedule.work import Kind
+from tp_triton.timer import Timer
 from tp_triton.tuning import processes
 from tp_triton.tuning.link import MESSAGE_BYTES, slowest
-from tp_triton.tuning.timer import Timer
 
 PATIENCE_SECONDS = 600.0
 _WHAT = "trying peer memory"

@@ -1,6 +1,6 @@
 """One rank's part of a transformer layer and a head, as sizes. It runs the real ops, and so finds their GEMMs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
@@ -12,10 +12,8 @@ from torch import Tensor
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import SilentLink
 from tp_triton.compute import backend
-from tp_triton.compute.operands import Operands, arranged
-from tp_triton.kernels.config import SMALL_BATCH, Card, cdiv
-from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.kernels.launch import Joined
+from tp_triton.compute.operands import Gemm
+from tp_triton.kernels.config import SMALL_BATCH, cdiv
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn.heads import Heads
 from tp_triton.ops import block, column, head_loss, mlp, row
@@ -24,45 +22,10 @@ from tp_triton.ops.tensors import MLP, Block, Linear, Norm
 from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.work import Work
 from tp_triton.sharding import span
-from tp_triton.tuning.timer import Call
+from tp_triton.timer import Call
 
 # "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's, and "loss" adds its loss.
 LAYERS = ("column", "qkv", "head", "loss", "row", "mlp", "block")
-
-
-class Gemm(NamedTuple):
-    """The arguments of one call of `matmul`."""
-
-    a: Tensor
-    b: Tensor
-    out: Tensor
-    epilogue: Epilogue
-    b_up: Tensor | None
-    spare_sms: int
-    joined: tuple[Joined, ...] = ()
-
-    def map(self, change: Callable[[str, Tensor], Tensor]) -> "Gemm":
-        """With each tensor replaced by `change(its field's name, it)`."""
-
-        def changed(fields: Any) -> Any:
-            return fields._replace(**{n: change(n, t) for n, t in fields._asdict().items() if isinstance(t, Tensor)})
-
-        return changed(self)._replace(epilogue=changed(self.epilogue), joined=tuple(map(changed, self.joined)))
-
-    def tensors(self) -> dict[str, Tensor]:
-        fields = self._asdict() | self.epilogue._asdict()
-        fields |= {f"{name} {i}": t for i, part in enumerate(self.joined, 2) for name, t in part._asdict().items()}
-        return {name: t for name, t in fields.items() if isinstance(t, Tensor)}
-
-    def results(self) -> dict[str, Tensor]:
-        written = ("out", "d_up", "hidden", "bias_grads") if self.epilogue.backward else ("out", "pre", "up")
-        return {name: tensor for name, tensor in self.tensors().items() if name.split()[0] in written}
-
-    def on(self, card: Card) -> "Gemm":
-        """With the copies that `matmul` would make of its operands on that card."""
-        return self._replace(
-            **arranged(Operands(self.a, self.b, self.epilogue, self.b_up, self.joined), card)._asdict()
-        )
 
 
 @contextmanager
@@ -107,6 +70,15 @@ class Shard(NamedTuple):
         scattered = self.sequence_parallel and layer not in ("head", "loss")  # a model's last layer gathers the tokens
         return Work(name, self.sizes.hidden, widths, self.ranks, gated, scattered, itemsize, reduce_itemsize)
 
+    def _is_transposed(self, layer: str, place: int) -> bool:
+        """Whether that weight of the layer is `[in, out]`. One that keeps an axis for the heads never is."""
+        if not self.sizes.transposed or layer in ("head", "loss"):
+            return False
+        if layer == "qkv":
+            return self.ranks == 1
+        is_attentions = layer != "mlp" and place == 0
+        return not is_attentions or self.sizes.heads % self.ranks == 0
+
     def inputs(self, layer: str, tokens: int, device: torch.device | str, rank: int = 0) -> Any:
         """Random inputs for the layer's op. `tokens` counts those of all ranks."""
         work = self.work(layer, rank)
@@ -115,10 +87,13 @@ class Shard(NamedTuple):
         def new(*shape: int, std: float = 1.0) -> Tensor:
             return torch.empty(shape, dtype=self.dtype, device=device).normal_(std=std)
 
-        linears = [
-            Linear(new(outputs, inputs, std=max(1, inputs) ** -0.5), new(outputs) if self.sizes.bias else None)
-            for outputs, inputs in work.weights()
-        ]
+        def linear(place: int, outputs: int, inputs: int) -> Linear:
+            weight = new(outputs, inputs, std=max(1, inputs) ** -0.5)
+            if self._is_transposed(layer, place):
+                weight = weight.t().contiguous().t()
+            return Linear(weight, new(outputs) if self.sizes.bias else None)
+
+        linears = [linear(place, *shape) for place, shape in enumerate(work.weights())]
         if work.layer == "row":
             return row.Inputs(new(tokens, work.widths[0]), *linears)
         x = new(tokens // work.slices, work.hidden)
@@ -169,7 +144,7 @@ class Shard(NamedTuple):
             for rank, layer, train in product(kinds.values(), layers, {False, tokens > SMALL_BATCH}):
                 with unplugged(self.ranks, rank, profile) as group:
                     self.call(layer, self.inputs(layer, tokens, "meta", rank), group, train)()
-        found = [gemm for gemm in map(Gemm._make, calls) if gemm.a.numel()]
+        found = [gemm for gemm in calls if gemm.a.numel()]
         if self.sequence_parallel and self.sizes.vocab and tokens <= SMALL_BATCH:  # a model decodes on whole tokens
             found += self._replace(sequence_parallel=False).gemms(tokens, profile)
         return found

@@ -5,18 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton.compute import fallback
+from tp_triton.compute import cublas, fallback, race
+from tp_triton.compute.operands import Gemm
 from tp_triton.kernels.config import Config, Problem, cdiv
-from tp_triton.kernels.launch import describe, launch_gemm
-from tp_triton.nn import reference
-from tp_triton.tuning.shard import Gemm
+from tp_triton.kernels.device import card_of
+from tp_triton.verification import rounding
 
 WRONG = "wrong result: "
 _PIECE = 2**24  # elements that are compared at a time, since in float64 a vocabulary head's would fill the card
 
 
 class Trial(NamedTuple):
-    """What the search hands to its timer. No `config` means cuBLAS and PyTorch's epilogue, as a layer runs them."""
+    """What the search hands to its timer. No `config` means cuBLAS, as a layer runs it."""
 
     gemm: Gemm
     config: Config | None
@@ -24,13 +24,13 @@ class Trial(NamedTuple):
 
     @property
     def problem(self) -> Problem:
-        return describe(self.gemm.a, self.gemm.b, self.gemm.epilogue, self.gemm.b_up, self.gemm.joined)
+        return self.gemm.problem
 
     def __call__(self) -> None:
         if self.config is None:
-            fallback.matmul(*self.gemm[:5], self.gemm.joined)
+            cublas.matmul(self.gemm, card_of(self.gemm.a.device).sms)
         else:
-            launch_gemm(*self.gemm[:5], self.problem, self.config, self.sms, self.gemm.joined)
+            race.launch(self.gemm, self.config, self.sms)
 
 
 def with_random_data(gemm: Gemm, device: torch.device) -> Gemm:
@@ -55,23 +55,24 @@ class Judge:
 
     def __init__(self, gemm: Gemm) -> None:
         wide = torch.float32 if gemm.a.itemsize == 2 else torch.float64
-        self.exact = self._results(Trial(gemm.map(lambda _, tensor: tensor.to(wide, copy=True)), None, 0))
-        self.plain = {name: tensor.clone() for name, tensor in self._results(Trial(gemm, None, 0)).items()}
+        self.exact = self._results(gemm.map(lambda _, tensor: tensor.to(wide, copy=True)))
+        self.plain = {name: tensor.clone() for name, tensor in self._results(gemm).items()}
 
     @staticmethod
-    def _results(trial: Trial) -> dict[str, Tensor]:
-        results = trial.gemm.results()
+    def _results(gemm: Gemm, run: Trial | None = None) -> dict[str, Tensor]:
+        """What `run` writes, or else plain PyTorch."""
+        results = gemm.results()
         for tensor in results.values():
             tensor.fill_(torch.nan)  # or what a kernel leaves unwritten would hold the last one's answer
-        trial()
+        run() if run else fallback.matmul(*gemm[:5], gemm.joined)
         return results
 
     def fault(self, trial: Trial) -> str | None:
         faults = []
-        for name, ours in self._results(trial).items():
+        for name, ours in self._results(trial.gemm, trial).items():
             count = min(len(ours), cdiv(ours.numel(), _PIECE))
             pieces = zip(*(tensor.tensor_split(count) for tensor in (ours, self.plain[name], self.exact[name])))
-            verdicts = (reference.judge(mine, plain, exact, trial.gemm.a.dtype) for mine, plain, exact in pieces)
+            verdicts = (rounding.judge(mine, plain, exact, trial.gemm.a.dtype) for mine, plain, exact in pieces)
             if failed := next((verdict for verdict in verdicts if not verdict.passed), None):
                 faults.append(f"{name} is off by {failed.ours:.2g}, past {failed.limit:.2g}")
         return WRONG + "; ".join(faults) if faults else None

@@ -8,18 +8,19 @@ import torch
 from tqdm import tqdm
 
 from tp_triton.comm import machine
+from tp_triton.compute.operands import arranged
+from tp_triton.compute.race import cublas_wins
 from tp_triton.kernels.config import Card, Config
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.schedule import tables
 from tp_triton.schedule.profiles import Profile
+from tp_triton.timer import Timer, time_us
 from tp_triton.tuning.candidates import candidates, compile_all
 from tp_triton.tuning.shard import Shard
-from tp_triton.tuning.timer import Timer, time_us
 from tp_triton.tuning.trial import Judge, Trial, bytes_needed, with_random_data
 
 _FINALISTS = 3
-_CUBLAS_MARGIN = 1.02  # a smaller lead is within a timing's spread
 
 
 def problems(shard: Shard, tokens: Sequence[int], card: Card, profile: Profile) -> dict[str, Trial]:
@@ -27,7 +28,7 @@ def problems(shard: Shard, tokens: Sequence[int], card: Card, profile: Profile) 
 
     A GEMM that runs both alone and beside a transfer has a key for each.
     """
-    gemms = [gemm.on(card) for count in tokens for gemm in shard.gemms(count, profile)]
+    gemms = [arranged(gemm, card) for count in tokens for gemm in shard.gemms(count, profile)]
     gemms.sort(key=lambda gemm: (gemm.a.numel() * gemm.b.shape[1], -gemm.spare_sms))
     trials = [Trial(gemm, None, max(1, card.sms - gemm.spare_sms)) for gemm in gemms]
     return {tables.gemm_key(card, trial.problem, trial.sms): trial for trial in trials}
@@ -106,8 +107,7 @@ def _search(trial: Trial, rejected: dict[Config, str | None], timer: Timer) -> t
     leaders = dict.fromkeys([default, *sorted(times, key=times.__getitem__)[:_FINALISTS]])
     final = {config: timer(trial._replace(config=config)) for config in leaders}
     best, cublas_us = min(final, key=final.__getitem__), timer(trial)
-    # cuBLAS had every SM. Where ours left some to the link, that is no fair race.
-    use_cublas = not trial.gemm.spare_sms and cublas_us * _CUBLAS_MARGIN < final[best]
+    use_cublas = cublas_wins(final[best], cublas_us, card_of(trial.gemm.a.device), trial.sms)
     row = {
         **trial.problem._asdict(),
         "sms": trial.sms,

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tp_triton.comm.checksums import capturing
 from tp_triton.comm.peer.memory import Memory
 from tp_triton.kernels import barrier, exchange, launcher
-from tp_triton.kernels.device import launching_on
+from tp_triton.kernels.device import capturing, launching_on
 from tp_triton.kernels.exchange import VECTOR_BYTES, Peers
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.schedule.transports import IN_KERNEL_BYTES

@@ -61,11 +61,14 @@ def _fault(
     if work := collectives.start(kind, expected, source, group, lambda: None):
         work.wait()
     try:
-        with api.stream(api.Stream()):
-            _busy(device)
-        found = source.new_full((2, wanted), torch.nan)
-        for out, sign in zip(found, (-1, 1)):
-            buffer.send(kind, out, sign * source, buffer.slot(offset, (count,), dtype))
+        found, sources = source.new_full((2, wanted), torch.nan), (-source, source.clone())
+        (side := api.Stream()).wait_stream(api.current_stream(device))
+        with api.stream(side):
+            slot = buffer.slot(offset, (count,), dtype)
+        _busy(device)  # on the caller's stream, as in a layer: cuBLAS would keep a workspace for each new one
+        with api.stream(side):
+            for out, signed in zip(found, sources):
+                buffer.send(kind, out, signed, slot)
         api.synchronize(device)
         if fault := buffer.fault():
             return f"in its self-test, {fault}"

@@ -1,3 +1,6 @@
-"""Hugging Face checkpoints into a sharded model (`config`, `files`, `adapter`, `load`), and out of it (`save`,
-`shards`, `commit`). `together` makes a failure on one rank raise on all. Only safetensors files are read.
+"""Hugging Face checkpoints into a sharded model, and out of it.
+
+In: `dense` has transformers and peft load the dense model, with weights that stay in their files (`deferred`, `files`),
+and `fill` reads this rank's slices of them. `load` does that for a model that is already sharded. Out: `save`, `shards`
+and `commit`. `together` makes a failure on one rank raise on all.
 """

@@ -4,6 +4,7 @@ Several renames cannot be one step. Between the first and the last, the config i
 Taking the config or the weights away would not do: transformers falls back on a default config, and on older formats.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 from tp_triton.models.io.files import INDEX, WEIGHTS
 
 _CONFIGS = ("config.json", "adapter_config.json")
+_LOCK = ".saving-lock"
 _NOTE = """A save into this folder was interrupted, so it holds no checkpoint now. Saving again mends it.
 The checkpoint from before had these files: {names}
 Those that are not in {previous} are still here. Move them there, and load that folder.
@@ -27,8 +29,7 @@ def commit(staged: Path, folder: Path) -> None:
     names = sorted((path.name for path in staged.iterdir() if path.is_file()), key=_arrival)
     for name in names:
         _sync(staged / name)
-    with _opened(folder) as handle:
-        fcntl.flock(handle, fcntl.LOCK_EX)  # replicas of a model may all be saving here
+    with _locked(folder / _LOCK):  # replicas of a model may all be saving here
         patterns = (WEIGHTS, INDEX, "model-?????-of-?????.safetensors") if {WEIGHTS, INDEX} & set(names) else ()
         weights = [path.name for pattern in patterns for path in folder.glob(pattern)]
         changed = [name for name in names if _is_weights(name) or not _same(staged / name, folder / name)]
@@ -87,14 +88,37 @@ def _same(new: Path, old: Path) -> bool:
 
 
 def _sync(path: Path) -> None:
-    with _opened(path) as handle:
+    """A file or a folder."""
+    with _opened(path, os.O_RDONLY) as handle:
         os.fsync(handle)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    """A file or a folder."""
-    handle = os.open(path, os.O_RDONLY)
+def _locked(path: Path) -> Iterator[None]:
+    """NFS shows other hosts a lock only on a file that is open for writing. The file is there while it is locked."""
+    while True:
+        with _opened(path, os.O_RDWR | os.O_CREAT) as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            if _is_at(handle, path):  # or the one before us has deleted it, and another may hold a new one
+                try:
+                    yield
+                finally:
+                    path.unlink()
+                return
+
+
+def _is_at(handle: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(handle), path.stat())
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
+        return False
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    handle = os.open(path, flags, 0o666)
     try:
         yield handle
     finally:

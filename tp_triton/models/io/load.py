@@ -1,122 +1,176 @@
-"""Safetensors into a sharded model. The files are memory-mapped, so a rank reads only the pages of its slices."""
+"""A checkpoint into a model that is already sharded. transformers loads it into a dense stand-in for that model."""
 
+import copy
 import os
-import re
 import warnings
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
-from tp_triton.models import adapters
-from tp_triton.models.families import import_transformers, is_pretrained, pretrained_around
-from tp_triton.models.io.adapter import Adapter
-from tp_triton.models.io.conversion import by_model_name
-from tp_triton.models.io.files import GENERATION_CONFIG, Reader, Stored, locate_checkpoint, read_index
-from tp_triton.models.runtime.initialising import INITIALISED, UNSET, computed_buffers
-from tp_triton.nn.state import dense_shape, shard_like, split_of, state_entries
+from tp_triton.comm.agreement import failing_together
+from tp_triton.models import compat
+from tp_triton.models.compat import INITIALISED, is_pretrained, pretrained_around
+from tp_triton.models.initialising import UNSET, computed_buffers
+from tp_triton.models.io.config import require_source
+from tp_triton.models.io.deferred import is_stored
+from tp_triton.models.io.dense import find_files, hub_keywords, read_model
+from tp_triton.models.io.files import read_tensors
+from tp_triton.models.io.fill import fill, tensors_of
+from tp_triton.models.io.stand_in import adapter_of, base_name, dense_class, dense_stand_in, own_name
+from tp_triton.nn.state import state_entries, widest_mesh
 from tp_triton.sharding import local
 
-Model = TypeVar("Model", bound=nn.Module)
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)|_checkpoint_wrapped_module\.")
+_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
+_SETTINGS = {"config", "dtype", "torch_dtype", "attn_implementation", "experts_implementation", "fusion_config"}
+_SETTINGS |= {"adapter", "model_class"}
 
 
-def load_pretrained(model: Model, source: str | os.PathLike[str]) -> Model:
+def load_pretrained(model: nn.Module, source: str | os.PathLike[str], **keywords: Any) -> Any:
     """Reads this rank's slices of a checkpoint into a sharded model, and returns the model.
 
-    Every rank calls it. Values take the model's dtypes, and ties stay. A task head or a LoRA adapter that the
-    checkpoint lacks is initialised; anything else that it lacks raises ValueError before the model is touched.
+    Every rank calls it, and if one fails, all raise. transformers reads the checkpoint, as in `from_pretrained`, but
+    the model keeps its config and its dtypes. A new LoRA adapter on the meta device is initialised. A misfit raises
+    before the model is touched.
 
     Args:
-        model: One that `parallelize` has sharded. It may be on the meta device.
+        model: One that `parallelize` has sharded. It may be on the meta device. If it is not a Hugging Face model, the
+            checkpoint must have all its tensors, by their own names.
         source: A hub name, a folder with safetensors files, or one such file.
+        keywords: For transformers' `from_pretrained`, such as `revision` or `ignore_mismatched_sizes`. With
+            `output_loading_info=True` the result is the model and transformers' report.
     """
-    location = locate_checkpoint(source)
-    Loading(model, source, location, read_index(location)).carry_out()
-    return model
+    return _load(model, source, keywords, initialise=True)
 
 
-class Loading:
-    """Where each of a model's tensors comes from. Drawing this up raises on any misfit, and changes nothing."""
-
-    def __init__(
-        self, model: nn.Module, source: Any, location: Path, index: dict[str, Stored], adapter: Adapter | None = None
-    ) -> None:
-        root = adapters.unwrapped(model)
-        self.root, self.source = root, source
-        own, reader = [_unwrapped(name) for name in root.state_dict()], Reader()
-        stored = by_model_name(root, index, own) if is_pretrained(root) else index
-        entries = [(names, value) for names, value in state_entries(root) if isinstance(value, Tensor)]
-        trained = adapter.by_model_name(name for names, _ in entries for name in names) if adapter else {}
-        self.steps: list[tuple[Tensor, nn.Module, str, Callable[[], Tensor]]] = []
-        self.fresh: list[str] = []
-        missing = []
-        for names, tensor in entries:
-            path, _, name = (first := names[0]).rpartition(".")
-            owner = root.get_submodule(path)
-            shape = dense_shape(tensor, split_of(owner, name))
-            found = next(filter(None, map(trained.get, names)), None) or _stored_as(names, stored, reader)
-            if found and found.shape != shape:
-                where = adapter.folder if adapter and found in trained.values() else source
-                raise ValueError(
-                    f"{found.key} has shape {list(found.shape)} in {where}, and {list(shape)} in the model"
-                )
-            if found:
-                self.steps.append((tensor, owner, name, partial(reader.read, found)))
-            elif make := _initialiser(root, first, tensor, shape):
-                self.steps += [(tensor, owner, name, make)] * tensor.is_meta
-                self.fresh += [first] * (".lora_" not in first and not (adapter and ".original_module." in first))
-            else:
-                missing.append(first)
-        if missing:
-            raise ValueError(f"{source} lacks {len(missing)} of the model's tensors, such as {missing[:4]}")
-        self.device = next((t.device_mesh.device_type for _, t in entries if isinstance(t, DTensor)), "cpu")
-        self.buffers = _computed_buffers(root, {id(tensor) for _, tensor in entries}, self.device)
-        self.generation = getattr(root, "generation_config", None)
-        if self.generation and (location / GENERATION_CONFIG).exists():
-            self.generation = type(self.generation).from_pretrained(location)
-
-    @torch.no_grad()
-    def carry_out(self, progress: bool = False) -> None:
-        steps = import_transformers().logging.tqdm(self.steps, desc="Loading shards") if progress else self.steps
-        for tensor, owner, name, read in steps:
-            value = shard_like(read(), owner, name).to(tensor.dtype)
-            if not tensor.is_meta:
-                local(tensor).copy_(local(value))
-            else:  # in place, for every module that holds it
-                value = value if isinstance(value, DTensor) else value.to(self.device, copy=True)
-                value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-                torch.utils.swap_tensors(tensor, value)
-            setattr(tensor, INITIALISED, True)
-            setattr(owner, INITIALISED, True)
-        for owner, name, value in self.buffers:
-            setattr(owner, name, value)
-        if self.generation:
-            self.root.generation_config = self.generation
-        if self.fresh:
-            lacks = f"{self.source} lacks {self.fresh}"
-            warnings.warn(f"{lacks}, which are newly initialised and need training", stacklevel=4)
+def restore(model: nn.Module, folder: str) -> None:
+    """For resuming. None of the family's initialisation runs, since some, as Youtu's, overwrite what was loaded."""
+    _load(model, folder, {}, initialise=False)
 
 
-def _unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+def _load(model: nn.Module, source: Any, keywords: dict[str, Any], initialise: bool) -> Any:
+    root = compat.unwrapped(getattr(model, "_orig_mod", model))  # inside torch.compile's wrapper
+    entries = state_entries(root)  # first: FSDP2 puts its sharded parameters back when asked for its state
+    saved = {name: value for names, value in entries if isinstance(value, Tensor) for name in names}
+    mesh, wants_report = widest_mesh(root), keywords.get("output_loading_info")
+    with failing_together(mesh, f"load {source}"):
+        require_source(source)
+        if is_pretrained(root):
+            dense, report = _read_into_stand_in(root, source, keywords, initialise)
+            stored = tensors_of(dense)
+            _require_same_adapter(root, dense, source)
+        else:
+            stored, report = _read_by_name(saved, source, keywords)
+        values = _matched(root, saved, stored, source)
+        device = mesh.device_type if mesh else "cpu"
+        buffers = _computed_buffers(root, set(map(id, saved.values())), device)
+    fill(root, values, mesh, source)
+    for owner, name, value in buffers:
+        setattr(owner, name, value)
+    if is_pretrained(root):  # what else transformers learnt from the checkpoint
+        learnt = ("generation_config", "all_tied_weights_keys", "_weight_conversions")
+        vars(root).update({name: value for name, value in vars(dense).items() if name in learnt})
+    return (model, report) if wants_report else model
 
 
-def _stored_as(names: list[str], stored: dict[str, Stored], reader: Reader) -> Stored | None:
-    """Of a tensor with these names. Where a checkpoint has two values for it, transformers would undo the tie."""
-    copies = list(dict.fromkeys(stored[name] for name in map(_unwrapped, names) if name in stored))
-    for other in copies[1:]:
-        if not torch.equal(reader.read(copies[0]), reader.read(other)):
+class _EmptyIsNan(TorchFunctionMode):
+    """transformers makes a missing tensor by `empty_like`. It stays stray memory unless the family's code knows it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        return result.fill_(torch.nan) if function is torch.empty_like and result.is_floating_point() else result
+
+
+def _read_into_stand_in(root: Any, source: Any, keywords: dict[str, Any], initialise: bool) -> tuple[Any, Any]:
+    from transformers import PreTrainedConfig
+
+    hub, dense, config = hub_keywords(keywords), dense_stand_in(root), copy.deepcopy(root.config)
+    dense.all_tied_weights_keys = dense.get_expanded_tied_weights_keys(all_submodels=True)
+    for module in () if initialise else dense.modules():
+        setattr(module, INITIALISED, True)
+
+    def build(_: type, *args: Any, **for_the_model: Any) -> Any:
+        _refuse_settings(for_the_model)
+        return dense
+
+    _refuse_settings(keywords.keys() & _SETTINGS)
+    keywords = keywords | dict(config=config, dtype=root.dtype)
+    folder = Path(source, hub.get("subfolder", ""))
+    if os.path.exists(source) and not any((folder / name).exists() for name in _CONFIGS):  # bare weights
+        keywords.setdefault("generation_config", getattr(root, "generation_config", None))
+    if os.path.isfile(source):
+        source, keywords["state_dict"] = None, read_tensors([source])
+    elif not os.path.exists(source) or (folder / "config.json").exists():
+        # These two describe the files, whichever config the model was built from.
+        described = PreTrainedConfig.get_config_dict(source, **hub)[0]
+        vars(config).update({name: described.get(name) for name in ("transformers_weights", "quantization_config")})
+    kind = dense_class(root)
+    with _EmptyIsNan():
+        return read_model(source, type(kind.__name__, (kind,), {"__new__": build}), None, **keywords)
+
+
+def _refuse_settings(names: Collection[str]) -> None:
+    if names:
+        raise TypeError(f"{sorted(names)} cannot change a model that is already built: call tp_triton.from_pretrained")
+
+
+def _read_by_name(saved: dict[str, Tensor], source: Any, keywords: dict[str, Any]) -> tuple[dict[str, Tensor], Any]:
+    """For a model that transformers knows nothing of."""
+    hub = hub_keywords(keywords)
+    if unused := sorted(name for name in keywords.keys() - {*hub, "output_loading_info"} if keywords[name] is not None):
+        raise TypeError(f"load_pretrained supports {unused} only for a Hugging Face model")
+    stored = read_tensors(find_files(source, **hub))
+    if unexpected := stored.keys() - saved.keys() - set(map(base_name, saved)):
+        warnings.warn(f"the model has no place for these tensors of {source}: {sorted(unexpected)}", stacklevel=3)
+    return stored, dict(missing_keys=set(), unexpected_keys=unexpected, mismatched_keys=set(), error_msgs=[])
+
+
+def _adapter_outline(model: nn.Module, adapter: str) -> tuple[set[str], dict[str, float]]:
+    layers = {own_name(name): module for name, module in model.named_modules() if compat.is_lora(module)}
+    scales = {name: layer.scaling[adapter] for name, layer in layers.items() if adapter in layer.scaling}
+    return {own_name(name) for name in tensors_of(model) if adapter_of(name) == adapter}, scales
+
+
+def _require_same_adapter(root: nn.Module, dense: nn.Module, source: Any) -> None:
+    """transformers adds the adapter that a folder holds. A sharded model can take it only if it has those layers."""
+    for adapter in getattr(dense, "peft_config", ()):
+        if _adapter_outline(root, adapter) != _adapter_outline(dense, adapter):
             raise ValueError(
-                f"{copies[0].key} and {other.key} differ in the checkpoint, and are tied in the model: "
-                "build it with tie_word_embeddings=False"
+                f"{source} holds an adapter that the model lacks, or has with other settings, and a sharded model "
+                "cannot take another: call tp_triton.from_pretrained(source, mesh)"
             )
-    return copies[0] if copies else None
+
+
+def _matched(root: Any, saved: dict[str, Tensor], stored: dict[str, Tensor], source: Any) -> dict[str, Tensor]:
+    """The values by the model's names. A tensor that is left out keeps its own."""
+    of_base = {base_name(name): value for name, value in stored.items() if not adapter_of(name)}
+    values: dict[str, Tensor] = {}
+    missing: dict[int, str] = {}
+    for name, tensor in saved.items():
+        value, adapter = stored.get(own_name(name)), adapter_of(name)
+        if value is None and adapter and ".lora_" in name:
+            if name not in values:
+                values |= _new_factors(root, name.rpartition(".lora_")[0], adapter)
+            continue
+        if value is None and adapter and _was_saved(root.peft_config[adapter]) and not tensor.is_meta:
+            continue  # the adapter's own trained copy of a module
+        value = of_base.get(base_name(name)) if value is None else value
+        is_unset = is_pretrained(root) and value is not None and not is_stored(value) and value.isnan().any()
+        if value is None or (is_unset and tensor.is_meta):
+            missing[id(tensor)] = name
+        elif not is_unset:
+            values[name] = value
+    for name in values:  # Of a tied tensor's names, one is enough.
+        missing.pop(id(saved[name]), None)
+    if names := list(missing.values()):
+        raise ValueError(
+            f"{source} lacks {len(names)} of the model's tensors, such as {names[:4]}, and nothing says how to "
+            "initialise them: add them to the checkpoint, or to the model after loading"
+        )
+    return values
 
 
 def _was_saved(config: Any) -> bool:
@@ -124,34 +178,30 @@ def _was_saved(config: Any) -> bool:
     return bool(config.inference_mode or config.auto_mapping) or hasattr(config, "_peft_version_missing")
 
 
-def _initialiser(model: Any, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Callable[[], Tensor] | None:
-    """For a tensor that a base checkpoint is not expected to have: what peft or transformers would start it as."""
-    owner = model.get_submodule(name.rpartition(".")[0])
-    if ".lora_" in name:
-        if tensor.is_meta and any(map(_was_saved, model.peft_config.values())):
-            raise ValueError(
-                f"{name} is of a trained adapter, whose values peft dropped on the meta device: "
-                "call tp_triton.from_pretrained(source, mesh, adapter=...)"
-            )
-        if tensor.is_meta and any(config.init_lora_weights is not True for config in model.peft_config.values()):
-            raise ValueError(f"{name} is on the meta device, where only init_lora_weights=True can be honoured")
-        std = None if ".lora_A." in name else 0.0
-    elif is_pretrained(model) and isinstance(owner, nn.Linear) and not hasattr(owner, "splits"):
-        if owner in model.base_model.modules() and "pooler" not in name:
-            return None
-        std = getattr(model.config.get_text_config(), "initializer_range", 0.02) if len(shape) > 1 else 0.0
-    else:
-        return None
-
-    def make() -> Tensor:
-        mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
-        value = torch.empty(shape, device=mesh.device_type if mesh else "cpu")
-        value = nn.init.kaiming_uniform_(value, a=5**0.5) if std is None else value.normal_() * std
-        for group in mesh.get_all_groups() if mesh else ():
-            dist.broadcast(value, group=group, group_src=0)
-        return value
-
-    return make
+def _new_factors(root: Any, path: str, adapter: str) -> dict[str, Tensor]:
+    """What peft starts a layer's adapter as, if it has no values: it is on the meta device, or NaN from `to_empty`."""
+    layer, config = root.get_submodule(path), root.peft_config[adapter]
+    weights = (layer.lora_A[adapter].weight, layer.lora_B[adapter].weight)
+    if not any(weight.is_meta or local(weight).isnan().any() for weight in weights):
+        return {}
+    if _was_saved(config):
+        raise ValueError(
+            f"{path} has a trained adapter, whose values peft dropped on the meta device: "
+            "call tp_triton.from_pretrained(source, mesh, adapter=...)"
+        )
+    if (start := config.init_lora_weights) not in (True, False, "gaussian"):
+        raise ValueError(f"init_lora_weights={start!r} is not supported on the meta device: adapt the loaded model")
+    dense, factors = object.__new__(dense_class(layer)), {}
+    for side in ("lora_A", "lora_B"):
+        factors[side] = dense_stand_in(getattr(layer, side)[adapter]).to_empty(device="cpu")
+        factors[side].reset_parameters()
+    vars(dense).update(vars(layer), _modules=layer._modules | {side: {adapter: factors[side]} for side in factors})
+    dense.reset_lora_parameters(adapter, start)
+    return {
+        name: value
+        for side, factor in factors.items()
+        for name, value in factor.named_parameters(f"{path}.{side}.{adapter}")
+    }
 
 
 def _computed_buffers(model: Any, saved: set[int], device: str) -> list[tuple[nn.Module, str, Tensor]]:

@@ -4,7 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tp_triton.models.families import is_pretrained
+from tp_triton.comm.agreement import failing_together
+from tp_triton.comm.groups import meet
+from tp_triton.models import compat
+from tp_triton.models.compat import is_pretrained
 from tp_triton.models.io import shards
 from tp_triton.models.io.commit import commit
+from tp_triton.models.io.config import on_meta
 from tp_triton.models.io.conversion import with_dense_shapes
-from tp_triton.models.io.together import failing_together
-from tp_triton.models.runtime.pretrained import SavedTogether
+from tp_triton.models.io.stand_in import adapter_of, base_name, dense_class
+from tp_triton.models.model import Pretrained, SavedTogether
+from tp_triton.models.roles import role_of
 from tp_triton.nn.state import dense_shape, splits_by_id, state_entries, to_dense, widest_mesh
 
 _ONE_FILE = 2**62  # bytes
@@ -37,10 +42,12 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     _check(model, max_shard_size)
+    meet(widest_mesh(model), "tp.save_pretrained()")
     state = _DenseState(model)
     mesh, target = widest_mesh(model), Path(folder)
     writes = mesh is None or not any(mesh.get_coordinate() or ())
-    adapted = hasattr(model, "peft_config")
+    # The model inside peft's wrapper has a `peft_config` too, but transformers saves all its weights.
+    adapted = not is_pretrained(model) or getattr(model, "_hf_peft_config_loaded", False)
     files = {} if adapted else shards.plan_files(model, state.outline, max_shard_size)
 
     def on_first_rank(step: Callable[..., Any], *arguments: Any) -> Any:
@@ -66,7 +73,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
 
 
 def _check(model: nn.Module, max_shard_size: Any) -> None:
-    if not isinstance(model, SavedTogether):
+    if not (isinstance(model, nn.Module) and role_of(model, SavedTogether)):
         raise TypeError(
             f"{type(model).__name__} is not a Hugging Face model that parallelize has sharded: "
             "for a model of your own, save full_state_dict(model)"
@@ -74,13 +81,24 @@ def _check(model: nn.Module, max_shard_size: Any) -> None:
     if not isinstance(max_shard_size, str) and (type(max_shard_size) is not int or max_shard_size < 1):
         raise ValueError(f"max_shard_size must be a number of bytes or a string such as '5GB', not {max_shard_size!r}")
     parameters = dict(model.named_parameters())
-    if len(parameters) < model.tp_parameters:  # it has more once a tie is undone
+    if lost := _lost_parameters(model):
         raise ValueError(
-            f"the model had {model.tp_parameters} parameters when it was sharded, and has {len(parameters)}: "
-            "save a pipeline's stage with torch.distributed.checkpoint"
+            f"the model has lost {len(lost)} parameters that its config describes, such as {lost[0]}: correct the "
+            "config, or save a pipeline's stage with torch.distributed.checkpoint"
         )
     if empty := [name for name, parameter in parameters.items() if parameter.is_meta]:
         raise ValueError(f"{empty[0]} is on the meta device: there are no weights to save")
+
+
+def _lost_parameters(model: Any) -> list[str]:
+    """Those that it had when it was sharded, and that loading would look for. Adapters and layers may come off."""
+    root = compat.unwrapped(model)
+    had = role.parameters if (role := role_of(root, Pretrained)) else []
+    lost = {base_name(name) for name in had if not adapter_of(name)}
+    lost -= {base_name(name) for name, _ in root.named_parameters(remove_duplicate=False)}
+    if lost:
+        lost &= on_meta(copy.deepcopy(root.config), torch.float32, dense_class(root)).state_dict().keys()
+    return sorted(lost)
 
 
 class _DenseState:
@@ -89,17 +107,19 @@ class _DenseState:
     def __init__(self, model: nn.Module) -> None:
         self.entries, self.splits = state_entries(model), splits_by_id(model)
         self.outline: dict[str, Tensor] = {}  # all of it, on the meta device
+        self.places = {name: place for place, (names, _) in enumerate(self.entries) for name in names}
         for names, value in self.entries:
             blank = torch.empty(dense_shape(value, self.splits.get(id(value))), dtype=value.dtype, device="meta")
             self.outline |= dict.fromkeys(names, blank)
 
-    def gather(self, wanted: Container[str], keep: bool) -> dict[str, Tensor]:
+    def gather(self, wanted: Collection[str], keep: bool) -> dict[str, Tensor]:
         """A collective. The ranks that `keep` the tensors get them in host memory."""
         state: dict[str, Tensor] = {}
-        for names, value in self.entries:
-            if names := [name for name in names if name in wanted]:
-                whole = to_dense(value, self.splits.get(id(value)))
-                state |= dict.fromkeys(names, whole.cpu()) if keep else {}
+        for place in sorted({self.places[name] for name in wanted}):
+            names, value = self.entries[place]
+            whole = to_dense(value, self.splits.get(id(value)))
+            if keep:
+                state |= dict.fromkeys([name for name in names if name in wanted], whole.cpu())
         return state
 
 
@@ -124,7 +144,7 @@ def _stage(folder: Path, cleanup: ExitStack) -> Path:
 
 def _save_as_dense(model: Any, state: dict[str, Tensor], staged: Path) -> None:
     dense = with_dense_shapes(model)  # whose own save_pretrained runs, on any global rank
-    vars(dense).update(tp_group=None, should_save_on_this_rank=lambda main: True)
+    vars(dense).update(tp_sharding=None, should_save_on_this_rank=lambda main: True)
     if is_pretrained(model):
         dense.config = copy.deepcopy(model.config)  # saving writes the dtype and the class into it
     dense.save_pretrained(str(staged), state_dict=state, max_shard_size=_ONE_FILE)

@@ -1,0 +1,1 @@
+"""What the benchmarks share: shapes, peers, the emulated link, timing, and result files."""

@@ -1,0 +1,66 @@
+"""A few layers of a Llama with its head, as transformers builds it, and other ways than ours to shard it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from bench.common.shapes import ROPE_THETA, Shape
+from tp_triton.comm.groups import locate
+from tp_triton.models.compat import import_transformers
+from tp_triton.ops import pairs
+
+
+def dense(shape: Shape, layers: int, vocab: int, device: torch.device | str, dtype: torch.dtype) -> Any:
+    """Seeded, so that every rank has the same."""
+    transformers = import_transformers()
+    config = transformers.LlamaConfig(
+        vocab_size=vocab, hidden_size=shape.hidden, intermediate_size=shape.intermediate, num_hidden_layers=layers,
+        num_attention_heads=shape.heads, num_key_value_heads=shape.kv_heads, max_position_embeddings=8192,
+        rope_parameters={"rope_type": "default", "rope_theta": ROPE_THETA},
+    )  # fmt: skip
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def by_transformers(model: Any, mesh: DeviceMesh) -> Any:
+    """A copy under transformers' own tensor parallelism, which takes all the ranks of the world."""
+    import_transformers().logging.disable_progress_bar()
+    from transformers.distributed import DistributedConfig
+
+    return type(model).from_pretrained(
+        None, config=copy.deepcopy(model.config), state_dict=model.state_dict(), dtype=model.dtype,
+        distributed_config=DistributedConfig(tp_size=mesh.size()),
+    )  # fmt: skip
+
+
+def by_hand(model: Any, mesh: DeviceMesh) -> Any:
+    """A copy with this rank's slices in plain PyTorch layers, and blocking collectives on the link of our group.
+
+    It is split as transformers' plan splits it, but has two all-reduces a layer backward, where that has five.
+    """
+    (group, ranks, rank), model = locate(mesh), copy.deepcopy(model)
+
+    def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if args:
+            return (pairs.sum_gradient(args[0], group), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": pairs.sum_gradient(kwargs["hidden_states"], group)}
+
+    def reduce(module: nn.Module, args: Any, partial: Tensor) -> Tensor:
+        return pairs.sum_partials(partial, group)
+
+    def gather(module: nn.Module, args: Any, logits: Tensor) -> Tensor:
+        return pairs.gather(logits, group, -1, logits.shape[-1] * ranks)
+
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear):
+            row = name.endswith(("o_proj", "down_proj"))
+            module.weight = nn.Parameter(module.weight.detach().chunk(ranks, int(row))[rank].clone())
+            if row or name == "lm_head":
+                module.register_forward_hook(reduce if row else gather)
+        if name.endswith(("self_attn", "mlp", "lm_head")):
+            module.register_forward_pre_hook(enter, with_kwargs=True)
+    return model

@@ -1,0 +1,80 @@
+"""The examples that take a Hugging Face model."""
+
+import io
+import os
+import re
+import runpy
+import sys
+from contextlib import redirect_stdout
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from tests.support.commands import ROOT
+from tests.support.models import transformers, wait, with_tokenizer
+from tests.support.trainers import launched, on_all_ranks
+
+pytestmark = on_all_ranks
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return with_tokenizer(tmp_path)
+
+
+def run_example(name, *arguments):
+    """What the script prints, on ranks that are already running. They outlive it, so their group stays."""
+    with (
+        mock.patch.dict(os.environ, WORLD_SIZE=str(dist.get_world_size())),
+        mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+        mock.patch.object(dist, "destroy_process_group"),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return printed.getvalue()
+
+
+@pytest.mark.long
+def test_the_examples_fine_tune_resume_and_generate(mesh, folder, tmp_path):
+    def losses():
+        printed = run_example("finetune.py", "--model", folder, "--out", tmp_path, "--steps=4", "--save-every=2")
+        wait(mesh)
+        return re.findall(r"step +(\d) +loss (\S+)", printed)
+
+    first, tuned, unbroken = mesh.get_rank() == 0, tmp_path / "model", losses()
+    if first:
+        (tmp_path / "steps/4/.metadata").unlink()  # as if it had been stopped while it saved
+    wait(mesh)
+    assert losses() == unbroken[2:] and len(unbroken) == 4 * first
+
+    printed = run_example("generate.py", "--model", tuned, "--prompt", "Each rank", "--tokens", 6)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tuned)
+    dense = transformers.AutoModelForCausalLM.from_pretrained(tuned)
+    tokens = dense.generate(**tokenizer("Each rank", return_tensors="pt"), max_new_tokens=6)
+    assert printed.endswith(tokenizer.decode(tokens[0]) + "\n") == first
+
+
+def assert_tuned(folder, tuned):
+    before, after = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (folder, tuned))
+    assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 0.01
+
+
+def test_the_trainer_example_trains_and_resumes(mesh, folder, tmp_path):
+    for steps in (2, 3):
+        with launched():
+            printed = run_example("trainer.py", "--model", folder, "--out", tmp_path / "run", "--steps", steps)
+        assert printed.count("'grad_norm'") == (4 - steps) * (mesh.get_rank() == 0)
+    assert_tuned(folder, tmp_path / "run")
+
+
+@pytest.mark.long
+def test_the_lightning_example_trains_and_resumes(mesh, folder, tmp_path):
+    pytest.importorskip("lightning")
+    steps = []
+    for epochs in (1, 2):
+        with launched(), mock.patch.dict(os.environ, TORCHELASTIC_RUN_ID="test", GROUP_RANK="0"):
+            printed = run_example("lightning_strategy.py", "--model", folder, "--out", tmp_path, "--epochs", epochs)
+        steps += map(int, re.findall(r"step +(\d+) +loss", printed))
+    assert steps == list(range(1, 21)) * (mesh.get_rank() == 0)
+    assert_tuned(folder, tmp_path / "model")

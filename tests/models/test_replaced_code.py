@@ -1,0 +1,181 @@
+"""We stand in for a `forward` only while it is the one that was proved. Patches, hooks and wrong plans all show."""
+
+import copy
+from functools import wraps
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+
+import tp_triton as tp
+from tests.support.model_results import assert_as_dense, results, sharded, tokens
+from tests.support.models import (
+    as_loaded,
+    assert_close,
+    assert_step_as_dense,
+    assert_unchanged_by_refusal,
+    batch,
+    build,
+    gradients,
+    pair,
+)
+from tests.support.ranks import DEVICE
+from tp_triton.models import layer
+
+pytestmark = pytest.mark.fallback
+
+
+def doubled(kind, method="forward"):
+    original = getattr(kind, method)
+
+    @wraps(original)
+    def patch(*args, **kwargs):
+        out = original(*args, **kwargs)
+        return (2 * out[0], *out[1:]) if isinstance(out, tuple) else 2 * out
+
+    return mock.patch.object(kind, method, patch)
+
+
+PATCHED = [
+    *[("llama", f"model.layers.0{part}", "forward") for part in (".mlp", "", ".self_attn", ".input_layernorm")],
+    ("llama", "model.layers.0.mlp.act_fn", "forward"),
+    *[("bert", f"bert.encoder.layer.0{part}", "forward") for part in (".attention.output", ".intermediate", "")],
+    ("bert", "bert.encoder.layer.0", "feed_forward_chunk"),
+]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(("family", "name", "method"), PATCHED)
+def test_a_method_that_is_patched_on_its_class_takes_effect(mesh, family, name, method, when):
+    dense = build(family)
+    patch = doubled(type(dense.get_submodule(name)), method)
+    if when == "after":
+        ours = tp.parallelize(copy.deepcopy(dense), mesh)
+        ours(**batch())  # so that fusing has been decided on
+    with patch:
+        ours = ours if when == "after" else tp.parallelize(copy.deepcopy(dense), mesh)
+        assert_step_as_dense(ours, dense, batch())
+    assert not tp.sharding_report(ours).whole
+    assert_step_as_dense(ours, dense, batch())
+
+
+def test_a_later_patch_takes_effect_under_sequence_parallelism_and_the_fused_loss(mesh):
+    ours, dense = pair(mesh, "llama", options=dict(sequence_parallel=True, fused_loss=True))
+    with doubled(type(dense.model.layers[0])):
+        losses = [model(**batch()).loss for model in (ours, dense)]
+        assert_close(*losses)
+        torch.autograd.backward(losses)
+    assert_close(gradients(ours), gradients(dense))
+
+
+def test_a_patch_that_only_counts_is_called(mesh):
+    dense, calls = build("llama"), []
+    kind = type(dense.model.layers[0].mlp)
+    original = kind.forward
+    with mock.patch.object(kind, "forward", lambda self, x: calls.append(1) or original(self, x)):
+        ours = tp.parallelize(dense, mesh)
+        calls.clear()
+        ours(**batch())
+    assert len(calls) == 2
+
+
+def test_a_patch_that_mixes_an_mlps_features_stays_whole_or_raises(mesh):
+    def mixing(self, x):
+        return self.down_proj((self.act_fn(self.gate_proj(x)) * self.up_proj(x)).softmax(-1))
+
+    earlier, dense = pair(mesh, "llama")
+    with mock.patch.object(type(dense.model.layers[0].mlp), "forward", mixing):
+        assert_step_as_dense(sharded(dense, mesh), dense, batch())
+        with pytest.raises(ValueError, match=r"mixes the features.*before parallelize"):
+            earlier(**batch())
+
+
+def test_a_loss_type_that_is_set_after_the_fused_loss_takes_effect(mesh):
+    models = pair(mesh, "llama", options=dict(fused_loss=True))
+    causal = models[0](**batch()).loss
+    for model in models:
+        model.loss_type = "ForMaskedLM"
+    mine, theirs = (model(**batch()).loss for model in models)
+    assert_close(mine, theirs)
+    assert abs(mine - causal) > 0.01
+
+
+def test_a_switch_that_is_set_after_sharding_takes_effect(mesh):
+    ours, dense = pair(mesh, "gpt_neox")
+    for model in (ours, dense):
+        model.gpt_neox.layers[0].use_parallel_residual = False
+    assert_step_as_dense(ours, dense, batch())
+
+
+def test_a_hook_on_the_experts_does_not_see_the_shared_one(mesh):
+    ours = sharded(dense := as_loaded("qwen2_moe"), mesh)
+    for model in (ours, dense):
+        model.model.layers[0].mlp.experts.register_forward_hook(lambda module, args, y: 3 * y)
+    assert_as_dense(results(ours, tokens()), results(dense, tokens()))
+
+
+@pytest.mark.parametrize("options", [{}, dict(sequence_parallel=True)], ids=["whole", "sliced"])
+def test_a_global_hook_sees_every_module_and_fusing_comes_back_without_it(mesh, options):
+    ours, dense = pair(mesh, "llama", options=options)
+    ours(**batch())
+
+    def seen(model):
+        names, found = {module: name for name, module in model.named_modules()}, []
+        with register_module_forward_hook(lambda module, *_: found.append(names.get(module))):
+            model(**batch())
+        return [name for name in found if name is not None]
+
+    assert seen(ours) == seen(dense)
+    with tp.explain() as trace:
+        ours(**batch())
+    assert not trace.unfused
+
+
+def test_a_layers_parts_are_looked_at_only_after_a_change(mesh):
+    ours, dense = pair(mesh, "llama", num_hidden_layers=1)
+    ours(**batch())
+    with mock.patch.object(layer, "obstacle", wraps=layer.obstacle) as looked:
+        ours(**batch())
+        assert not looked.called
+        for model in (ours, dense):
+            model.model.layers[0].mlp._modules["act_fn"] = nn.Tanh()  # of which PyTorch tells nobody
+        assert_step_as_dense(ours, dense, batch())
+        assert looked.call_count == 1
+
+
+def net(inner, compute):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.out = nn.Linear(6, inner), nn.Linear(8, 6)
+
+        def forward(self, x):
+            return compute(self.first, self.out, x)
+
+    return Net()
+
+
+def gated(first, out, x):
+    gate, up = first(x).chunk(2, -1)
+    return out(F.silu(gate) * up)
+
+
+MLP = {"": dict(style="mlp", first="first", activation="gelu", out="out")}
+PAIR = {"first": "column", "out": "row"}
+WRONG = {
+    "packed": (16, gated, PAIR, "first computes several tensors.*packed=True"),
+    "packed, by slices": (16, lambda f, o, x: o((h := f(x))[..., :8] * h[..., 8:]), PAIR, "several tensors"),
+    "packed, by glu": (16, lambda f, o, x: o(F.glu(f(x))), PAIR, "several tensors"),
+    "adds its input": (8, lambda f, o, x: x + o(F.gelu(f(x))), MLP, "inline=True"),
+    "another activation": (8, lambda f, o, x: o(F.relu(f(x))), MLP, "Check the activation"),
+    "a clamp": (8, lambda f, o, x: o(F.gelu(f(x)).clamp(max=7)), MLP, "inline=True"),
+}
+
+
+@pytest.mark.parametrize("case", WRONG)
+def test_a_plan_that_misstates_a_forward_is_refused(mesh, case):
+    inner, compute, plan, cause = WRONG[case]
+    assert_unchanged_by_refusal(net(inner, compute).to(DEVICE), mesh, cause, plan=plan)

@@ -1,0 +1,93 @@
+"""Each op, forward and backward, as the first of two ranks in one process. The other rank is a formula."""
+
+import torch
+
+from bench.common.link import imaginary_peers
+from tests.support.helpers import DEVICE, integers
+from tp_triton.comm.groups import substitute
+from tp_triton.comm.link import Link
+from tp_triton.comm.peer.buffer import Buffer
+from tp_triton.ops import block, column, head_loss, mlp, row
+from tp_triton.ops.parallel import Parallel
+from tp_triton.ops.tensors import MLP, Block, Linear, Norm
+from tp_triton.schedule import profiles, transports
+
+LAYERS = ["column", "row", "mlp", "block"]
+PROFILE = profiles.preset("nvlink", 2)
+COLLECTIVES = {
+    "all_reduce": lambda mine: mine + mine.flip(-1),
+    "all_gather": lambda mine: torch.cat([mine, 1 + mine]),  # a softmax's sums must stay positive
+    "reduce_scatter": lambda mine: mine.chunk(2)[0] - mine.chunk(2)[1],
+}
+
+
+class FormulaBuffer(Buffer):
+    def exchange(self, kind, out, source, slot):
+        out, source = (slot if tensor is None else tensor for tensor in (out, source))
+        if work := self.deliver(COLLECTIVES[kind], out, source):
+            work.wait()
+
+
+class FormulaLink(Link):
+    """`deliver(collective, out, source)` decides when and how the result arrives."""
+
+    def __init__(self, deliver, peer=False):
+        super().__init__(None, transports.in_use(PROFILE, "peer" if peer else "nccl", 2**14))
+        self.ranks, self.deliver = 2, deliver
+        if peer:
+            self.buffer = FormulaBuffer(*imaginary_peers(2**14, 2, DEVICE), range(2))
+            self.buffer.deliver = deliver
+
+    def send_by_peer(self, *message):
+        self.buffer.send(*message)
+
+    def send(self, kind, out, source, capped):
+        return self.deliver(COLLECTIVES[kind], out, source)
+
+
+def at_once(collective, out, source):
+    out.copy_(collective(source))
+
+
+class Scenario:
+    def __init__(self, layer, sequence_parallel, chunks=3, reduce_dtype=None, tokens=6, size=8, dtype=torch.float32):
+        widths = [size] * (2 if layer in ("block", "column") else 1)
+        self.layer = layer
+        self.parallel = Parallel("formula", 2, widths, chunks, sequence_parallel, reduce_dtype)
+        own, shard = (2, tokens, size), (2, tokens * (1 + sequence_parallel), size)
+        linear = [(size, size), (size,)]
+        shapes = {
+            "column": [own, *linear * 2],
+            "row": [shard, *linear],
+            "mlp": [own, *linear * 3],
+            "head and loss": [own, *linear],
+            "block": [own, (size,), (size,), shard, *linear * 4],
+        }
+        self.tensors = [integers(*shape, dtype=dtype, most=1) for shape in shapes[layer]]
+
+    def call(self, x, *rest):
+        if self.layer == "block":
+            scale, shift, attended, *rest = rest
+        linears = [Linear(*pair) for pair in zip(rest[::2], rest[1::2])]
+        if self.layer == "column":
+            sharded = [column.SHARDED] * 2
+            return torch.add(*column.column(x, tuple(linears), column.Settings(self.parallel, sharded, sharded, None)))
+        if self.layer == "head and loss":
+            tokens = x[..., 0].numel() * self.parallel.slices
+            target = torch.arange(tokens, device=x.device) % x.shape[-1]
+            return head_loss.head_loss(x, target, target != 1, *linears, head_loss.Settings(self.parallel, x.shape[-1]))
+        if self.layer == "row":
+            return row.row(x, *linears, self.parallel)
+        if self.layer == "mlp":
+            return mlp.mlp(x, MLP(*linears), mlp.Settings(self.parallel, "relu"))
+        weights = Block(linears[0], Norm(scale, shift), MLP(*linears[1:]))
+        return block.block(x, attended, weights, block.Settings(self.parallel, "relu", 1e-5, False))
+
+    def run(self, deliver=at_once, serial=False, peer=False):
+        """The inputs are made just before the call, and the results read just after it, on the caller's stream."""
+        inputs, link = [(tensor + 0).requires_grad_() for tensor in self.tensors], FormulaLink(deliver, peer)
+        link.serial = serial
+        with substitute("formula", link):
+            y = self.call(*inputs)
+            seen = y.detach() + 0
+            return [seen, *(grad + 0 for grad in torch.autograd.grad(y, inputs, seen.sign()))]

@@ -1,0 +1,175 @@
+"""What an `Accelerator` is given as it prepares a sharded model."""
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tp_triton.integrations import layout, processes, state
+from tp_triton.integrations.patches import extend, sharded_model, wrap
+from tp_triton.nn.state import state_entries
+
+
+def watch(library: Any) -> None:
+    def prepare(original: Any, accelerator: Any, *objects: Any, **options: Any) -> Any:
+        for each in objects:
+            _adopt(accelerator, each, trains=True)
+        return original(accelerator, *objects, **options)
+
+    def prepare_model(
+        original: Any, accelerator: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
+        """All that evaluation mode changes is that the model is not wrapped in DDP."""
+        _adopt(accelerator, model, trains=not evaluation_mode)
+        if isinstance(accelerator, ShardedAccelerator) and _is_sharded(model) and not evaluation_mode:
+            layout.check_averaged(model)
+            evaluation_mode = True
+        return original(accelerator, model, device_placement, evaluation_mode)
+
+    wrap(library.Accelerator, "prepare", prepare)
+    wrap(library.Accelerator, "prepare_model", prepare_model)
+
+
+def _adopt(accelerator: Any, model: Any, trains: bool) -> None:
+    """As it is about to prepare `model`."""
+    if (role := sharded_model(model)) is None or (mesh := role.mesh) is None:
+        return
+    adopted = isinstance(accelerator, ShardedAccelerator)
+    if not (trains or adopted or accelerator.parallelism_config):  # the program feeds it, and may know how
+        return
+    layout.check_layout(accelerator, mesh)
+    if not adopted:
+        layout.check_config(accelerator.parallelism_config, mesh.size())
+    elif mesh.size() != accelerator.tp_ranks:
+        raise ValueError(
+            f"each {accelerator.tp_ranks} ranks share a batch, but this {type(model).__name__} is sharded over "
+            f"{mesh.size()}: shard all the models of a trainer or an accelerator over one mesh"
+        )
+    if trains:
+        layout.check_averaged(model)
+    if not adopted:
+        count_groups(accelerator, mesh)
+
+
+def count_groups(accelerator: Any, mesh: DeviceMesh) -> None:
+    """From here on, each of the mesh's groups is one process to `accelerator`. A collective."""
+    processes.adapt_accelerate()
+    extend(accelerator, (ShardedAccelerator,))
+    accelerator.tp_mesh = mesh
+    for asker in (accelerator, accelerator.state, *accelerator._schedulers):
+        asker.tp_ranks = mesh.size()
+    processes.share_generators(mesh)
+
+
+class ShardedAccelerator:
+    """Sees a group as one process, and saves what it would save of the dense model."""
+
+    tp_mesh: DeviceMesh
+    tp_ranks: int
+    tp_in_trainer = False
+    tp_all_write = False  # while each rank writes a file of its own
+
+    @property
+    def num_processes(self: Any) -> int:
+        return self.state.num_processes // processes.ranks_in_process(self)
+
+    @property
+    def process_index(self: Any) -> int:
+        return self.state.process_index // processes.ranks_in_process(self)
+
+    @property
+    def is_main_process(self: Any) -> bool:
+        return self.tp_all_write or self.state.is_main_process
+
+    @property
+    def is_last_process(self: Any) -> bool:
+        return self.state.is_last_process
+
+    @property
+    def parallelism_config(self: Any) -> Any:
+        """Trainers divide some of their counts by its `tp_size`, and here all of them count a group once already."""
+        return None if self.tp_in_trainer else self.state.parallelism_config
+
+    @property
+    def torch_device_mesh(self: Any) -> Any:
+        return None if self.tp_in_trainer else self.state.device_mesh
+
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
+        from accelerate import PartialState
+
+        return PartialState.split_between_processes(self, inputs, apply_padding)
+
+    def check_trigger(self) -> bool:
+        """Any rank may have set it."""
+        with processes.processes_of(1):
+            return super().check_trigger()  # type: ignore[misc]
+
+    def _prepare_tp(self, *objects: Any) -> Any:
+        """accelerate's own finds an optimizer's parameters again by their address, which all empty shards share."""
+        return objects
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        """With a mesh, accelerate finds a rank's group by itself."""
+        with processes.processes_of(1 if self.torch_device_mesh else processes.ranks_in_process(self)):
+            return super().prepare_data_loader(*args, **kwargs)  # type: ignore[misc]
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)  # type: ignore[misc]
+        prepared.tp_ranks = self.tp_ranks  # it takes a step for each process
+        return prepared
+
+    def get_state_dict(self: Any, model: nn.Module, unwrap: bool = True) -> Any:
+        """A collective. As under accelerate's FSDP, only the ranks that write get the weights."""
+        if not _is_sharded(model):
+            return super().get_state_dict(model, unwrap)  # type: ignore[misc]
+        processes.require_all_ranks("accelerator.save_model or get_state_dict")
+        return state.dense_weights(self.unwrap_model(model) if unwrap else model, self.is_local_main_process)
+
+    def save_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+        processes.require_all_ranks("accelerator.save_state")
+        with ExitStack() as stack:
+            for optimizer in self._optimizers:
+                dense = state.dense_optimizer_state(optimizer, self._models, self.is_local_main_process)
+                stack.enter_context(state.answering(optimizer, "state_dict", dense))
+            location = super().save_state(*args, **kwargs)  # type: ignore[misc]
+        self.wait_for_everyone()
+        return location
+
+    def load_state(self: Any, input_dir: Any = None, load_kwargs: Any = None, **options: Any) -> None:
+        def take_dense_weights(models: list[Any], folder: str) -> None:
+            models[:] = [_TakesDenseWeights(model) if _is_sharded(model) else model for model in models]
+
+        def cut(optimizer: torch.optim.Optimizer, dense: dict[str, Any]) -> dict[str, Any]:
+            return state.sharded_optimizer_state(dense, optimizer, self._models)
+
+        with ExitStack() as stack:
+            stack.enter_context(self.register_load_state_pre_hook(take_dense_weights))
+            for prepared in self._optimizers:
+                stack.enter_context(prepared.optimizer.register_load_state_dict_pre_hook(cut))
+            # The whole state fits on no device, and a rank reads only the pages of its slices.
+            mapped = dict(mmap=True) | (load_kwargs or {})
+            super().load_state(input_dir, mapped, **dict(map_location="cpu") | options)  # type: ignore[misc]
+        processes.share_generators(self.tp_mesh)  # the ranks may have been in other groups
+
+
+class _TakesDenseWeights(NamedTuple):
+    """Stands for a model before safetensors' loader, which finds tied weights by an address that DTensors lack."""
+
+    model: nn.Module
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {}
+
+    def load_state_dict(self, weights: dict[str, Tensor], **options: Any) -> Any:
+        for names, _ in state_entries(self.model):
+            if stored := [name for name in names if name in weights]:
+                weights |= dict.fromkeys(names, weights[stored[0]])
+        missing, unexpected = self.model.load_state_dict(weights, **options)
+        return missing, unexpected
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())

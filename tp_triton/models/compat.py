@@ -1,0 +1,76 @@
+"""What we know of transformers' and peft's classes and private names. Neither is imported before it is in use."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+INITIALISED = "_is_hf_initialized"  # transformers' mark on a module or a tensor that `init_weights()` must leave alone
+ADDED_LATER = "smart_apply"  # a method that transformers gives its models when it first initialises one
+# Python modules whose hooks do not upset our layers.
+RECORDING = "transformers.utils.output_capturing"  # for `output_attentions` and `output_hidden_states`
+REQUIRING_GRAD = "transformers.modeling_utils"  # `gradient_checkpointing_enable()` leaves one on the embedding
+FSDP = "torch.distributed.fsdp"
+
+
+def import_transformers() -> ModuleType:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ValueError("Hugging Face models need transformers: pip install 'tp-triton[models]'") from error
+    return transformers
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    source = sys.modules.get("transformers.modeling_utils")
+    return source is not None and isinstance(module, source.PreTrainedModel)
+
+
+def pretrained_around(model: nn.Module) -> dict[str, Any]:
+    """For each module's name, the innermost Hugging Face model that it is or is part of, or None."""
+    found: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        found[name] = module if is_pretrained(module) else found.get(name.rpartition(".")[0])
+    return found
+
+
+def is_builtin(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.models.")
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is `[in, out]`."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def records_attentions() -> bool:
+    """Some families keep `output_attentions` from their attention modules, so only the collector knows."""
+    from transformers.utils.output_capturing import _active_collector
+
+    return any([key.endswith("attentions") for key in _active_collector.get() or ()])
+
+
+def has_causal_loss(model: Any) -> bool:
+    """As the model's `loss_function` would say, but without the warning that breaks a compiled graph."""
+    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+    by_type = LOSS_MAPPING.get(getattr(model, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
+    return model.__dict__.get("_loss_function", by_type) is ForCausalLMLoss
+
+
+def from_peft(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
+def is_lora(module: nn.Module) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def base_of(layer: Any) -> Any:
+    return layer.base_layer if is_lora(layer) else layer
+
+
+def unwrapped(model: Any) -> Any:
+    """The model that peft has wrapped, if it has."""
+    return model.get_base_model() if from_peft(model) and hasattr(model, "get_base_model") else model

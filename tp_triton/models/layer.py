@@ -1,0 +1,484 @@
+"""A Hugging Face layer as our block: its own attention module between our projections, and then one pipeline.
+
+Under sequence parallelism the layers hand each other a slice of the tokens. The batch's tokens are laid end to end and
+padded with zeros to a multiple of the ranks, so any shape splits evenly. A slice is `[tokens, hidden]`, and whole
+hidden states are `[batch, length, hidden]`.
+"""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Node
+
+from tp_triton.compute.fallback import activate
+from tp_triton.models import compat, hints, randomness, tracing
+from tp_triton.models.attention import Projection, ready
+from tp_triton.models.linear import ModelDropout
+from tp_triton.models.mlp import FusedMLP
+from tp_triton.models.norms import FusedNorm
+from tp_triton.models.plan import MLP, Attention, Layer, find, join, part_of
+from tp_triton.models.replicated import Replicated
+from tp_triton.models.roles import Role, overrides, role_of
+from tp_triton.models.surgery import Surgery
+from tp_triton.models.tracing import Number, arguments_of
+from tp_triton.nn import arguments
+from tp_triton.nn.base import ShardedLayer
+from tp_triton.nn.fusion import Decision, Part, fuses_unless, obstacle, patch_of
+from tp_triton.ops import block, column, mlp, norm, pairs
+from tp_triton.ops.add_norm import add_norm
+from tp_triton.ops.checks import compute_dtype
+from tp_triton.ops.dropout import dropout
+from tp_triton.ops.inputs import compare_gradient, compare_inputs
+from tp_triton.ops.row import row
+from tp_triton.ops.tensors import Linear, Norm
+from tp_triton.sharding import local
+
+# Recognising it
+
+
+class _Branch(NamedTuple):
+    core: Node
+    input: Any
+    norm: str | None
+    after: str | None
+    dropouts: tuple[str, ...]
+    scale: str | None
+
+
+def shape_of(
+    module: nn.Module, attention: tuple[str, Attention], mlp: tuple[str, MLP], norms: Collection[str]
+) -> Layer | None:
+    """The layer's attention and MLP are given by name, with their styles."""
+    given = _own_arguments(module)
+
+    def read(result: Any) -> Layer | None:
+        terms = tracing.operands(result, operator.add)
+        branches = [_branch(module, term, norms) for term in terms if not tracing.is_input(term, given[0])]
+        by_core = {branch.core.target: branch for branch in branches if branch}
+        if len(terms) != 3 or len(branches) != 2 or set(by_core) != {attention[0], mlp[0]}:
+            return None
+        first, second = by_core[attention[0]], by_core[mlp[0]]
+        parallel, middle = tracing.is_input(second.input, given[0]), tracing.operands(second.input, operator.add)
+        in_turn = len(middle) == 2 and set(middle) == {t for t in terms if _branch(module, t, norms) != second}
+        if not (tracing.is_input(first.input, given[0]) and (parallel or in_turn) and first.scale == second.scale):
+            return None
+        if tracing.call(second.core)[0] is None or not _passes_arguments_on(module, first.core):
+            return None
+        inside, after = _attention_dropouts(module, *attention)
+        ends, rates = [], [*inside, *(join(mlp[0], key) for key in mlp[1].dropout)]
+        for names in ((*after, *first.dropouts), (*(join(mlp[0], key) for key in mlp[1].then), *second.dropouts)):
+            single = len(names) == 1 and isinstance(find(module, names[0]), nn.Module)
+            single = single and not ("." in names[0] and (first.after or second.after))  # it comes before that norm
+            ends.append(names[0] if single else None)
+            rates += () if single else names
+        return Layer(
+            first.norm, attention[0], second.norm, mlp[0], first.after, second.after, ends[0], ends[1], first.scale,
+            parallel, tuple(dict.fromkeys(rates)),
+        )  # fmt: skip
+
+    return tracing.shape_of(module, given, read) if given else None
+
+
+def _branch(module: nn.Module, node: Any, norms: Collection[str]) -> _Branch | None:
+    def normed(node: Any) -> tuple[str | None, Any]:
+        name, before = tracing.call(node)
+        return (name, before) if name in norms else (None, node)
+
+    factors = tracing.operands(node, operator.mul)
+    scales = [factor for factor in factors if isinstance(factor, Number)]
+    if len(factors) - len(scales) != 1 or len(scales) > 1:
+        return None
+    dropouts, node = tracing.dropouts(module, next(factor for factor in factors if not isinstance(factor, Number)))
+    after, node = normed(node)
+    core, index = tracing.item(node)
+    if not isinstance(core, Node) or core.op != "call_module" or index not in (None, 0):
+        return None
+    first = next(iter(arguments_of(find(module, str(core.target)))), "")
+    norm, x = normed(core.args[0] if core.args else core.kwargs.get(first))
+    return _Branch(core, x, norm, after, dropouts, scales[0].name if scales else None)
+
+
+def _passes_arguments_on(module: nn.Module, core: Node) -> bool:
+    """Whether attention gets nothing but the layer's own arguments, under their own names."""
+    first, *names = arguments_of(find(module, str(core.target)))
+    passed = {**dict(zip(names, core.args[1:])), **core.kwargs}
+    withheld = set(names) & set(_own_arguments(module)) - set(passed)
+    return not withheld and all(name == first or tracing.is_input(value, name) for name, value in passed.items())
+
+
+def _own_arguments(module: nn.Module) -> list[str]:
+    """Without those of cross-attention. A call that has them runs the layer's own forward."""
+    return [name for name in arguments_of(module) if not name.startswith("encoder_")]
+
+
+def _attention_dropouts(module: nn.Module, name: str, style: Attention) -> tuple[list[str], list[str]]:
+    """Attention's dropout that may come after its output projection, and that which is known to come last."""
+    attention = find(module, name)
+    found = [*style.dropout, *(key for key, child in attention.named_children() if isinstance(child, nn.Dropout))]
+    found = [key for key in dict.fromkeys(found) if key.rpartition(".")[2] not in hints.WEIGHT_DROPOUTS]
+    is_last = compat.is_builtin(attention) and isinstance(part_of(attention, hints.RESIDUAL_DROPOUT), nn.Dropout)
+    last = [hints.RESIDUAL_DROPOUT] if is_last else []
+    return [join(name, key) for key in found if key not in last], [join(name, key) for key in last]
+
+
+# Making it a block
+
+
+class Names(NamedTuple):
+    """Of the parts whose weights a call reads, from the layer on."""
+
+    qkv: tuple[str, ...]  # none if attention reads its input in other ways too, and so projects it itself
+    out: str
+    mlp: tuple[str, ...]  # the activated layer, the one that it gates if any, and the row layer
+    norms: tuple[str, ...]
+    head_norms: tuple[str, ...]
+    called: tuple[str, ...]  # the prefixes of parts that attention still calls itself, so they may have any code
+
+
+def make_block(
+    surgery: Surgery, name: str, layer: Layer, attention: Attention, inner: MLP, in_stack: bool, is_last: bool
+) -> None:
+    """After its parts' styles and its norms. The layers `in_stack` can hand each other slices."""
+    module = surgery.get(name)
+    head_norms = [join(layer.attention, key) for key in attention.head_norms]
+    reads_input = attention.gates or attention.latent or attention.others
+    names = Names(
+        () if reads_input else tuple(join(layer.attention, key) for key in attention.qkv),
+        join(layer.attention, attention.out),
+        tuple(join(layer.mlp, key) for key in (inner.first, inner.up, inner.out) if key),
+        layer.norms,
+        tuple(key for key in head_norms if surgery.role(join(name, key), FusedNorm)),
+        tuple(f"{join(layer.attention, key)}." for key in attention.others),
+    )
+    unfit = None
+    for key, part in module.named_modules(remove_duplicate=False):
+        if key.rpartition(".")[0].endswith(".lora_dropout") and type(part) not in (nn.Dropout, nn.Identity):
+            unfit = f"{key} is a {type(part).__name__}"
+    if join(name, layer.mlp) not in surgery.fused:
+        unfit = f"{layer.mlp} does not run as one op"
+    scatters = surgery.options.sequence_parallel and in_stack
+    if unfit and scatters:
+        raise ValueError(f"sequence_parallel=True needs {name} to run as a block, but {unfit}")
+    own, theirs = arguments_of(module), arguments_of(module.get_submodule(layer.attention))
+    required = [key for key in list(theirs)[1:] if key in own and theirs[key].default is Parameter.empty]
+    role = BlockLayer(
+        layer, names, unfit, tuple(own),
+        defaults={key: own[key].default for key in required if own[key].default is not Parameter.empty},
+        switches={key: value for key, value in hints.switches_of(module).items() if isinstance(value, bool)},
+        group=surgery.group, ranks=surgery.ranks, scatters=scatters and surgery.ranks > 1, is_last=is_last,
+    )  # fmt: skip
+    surgery.add(name, role, may_be_patched=True)
+
+
+# Running it
+
+
+class Batch(NamedTuple):
+    rows: int
+    length: int
+
+    def flattened(self, x: Tensor, ranks: int) -> Tensor:
+        x, extra = x.flatten(0, 1), -(self.rows * self.length) % ranks
+        return F.pad(x, (0, 0, 0, extra)) if extra else x
+
+    def restored(self, x: Tensor) -> Tensor:
+        count = self.rows * self.length
+        return (x if x.shape[0] == count else x[:count]).unflatten(0, (self.rows, self.length))
+
+
+@dataclass(eq=False)
+class BlockLayer(Role):
+    """If a part has a hook, or has been wrapped, patched or replaced, the layer's own forward runs, on all the tokens.
+
+    The keyword `tp_batch` of its forward says that it may take and return a slice, and of what batch.
+    """
+
+    shape: Layer
+    names: Names
+    unfit: str | None  # why it can never be fused
+    arguments: tuple[str, ...]  # the names of its forward's
+    defaults: dict[str, Any]  # of those that attention has no default for
+    switches: dict[str, bool]  # the attributes with which its forward had that shape
+    group: str
+    ranks: int
+    scatters: bool
+    is_last: bool
+    kinds: dict[str, type] = field(default_factory=dict)  # of its modules, as `parallelize` left them
+    decision: Decision = field(default_factory=Decision)
+
+    def finish(self, module: nn.Module) -> None:
+        self.kinds = {name: type(part) for name, part in module.named_modules(remove_duplicate=False) if name}
+
+    @overrides("forward")
+    def forward(
+        self, module: nn.Module, dense: Callable[..., Any], /, *args: Any, tp_batch: Batch | None = None, **kwargs: Any
+    ) -> Any:
+        named = {**self.defaults, **dict(zip(self.arguments, args)), **kwargs}
+        x = named.pop(self.arguments[0])
+        given_slice, gives_slice = tp_batch is not None and x.dim() == 2, tp_batch is not None and not self.is_last
+        batch = tp_batch if tp_batch and given_slice else Batch(x.shape[0], x.shape[1])
+        parts, reason = self.decision.about(module, self._decide)
+        reason = reason or self._obstacle_to_call(module, parts, named, given_slice or x.dim() == 3)
+        if not fuses_unless("layer", reason, module, self.group):
+            x = self._gathered(x, batch) if given_slice else x
+            args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {self.arguments[0]: x})
+            y = dense(*args, **kwargs)
+            return self._sliced(y, batch) if gives_slice else y
+        looked = compare_inputs(module, self.group, "a layer", {} if given_slice else {"the hidden states": x})
+        # A step of decoding has too few tokens to be worth two more collectives.
+        if tp_batch is None and not (self.scatters and batch.length > 1):
+            y = self._run(module, parts, x, named, None)
+        else:
+            y = self._run(module, parts, x if given_slice else self._sliced(x, batch), named, batch)
+            y = y if gives_slice else self._gathered(y, batch)
+        return compare_gradient(module, self.group, "a layer", y) if looked and not gives_slice else y
+
+    def is_patched(self, module: nn.Module) -> bool:
+        return self.decision.about(module, self._decide)[1] is not None and patch_of(module) is not None
+
+    def _sliced(self, x: Tensor, batch: Batch) -> Tensor:
+        return pairs.split(batch.flattened(x, self.ranks), self.group, -2)
+
+    def _gathered(self, x: Tensor, batch: Batch) -> Tensor:
+        return batch.restored(pairs.gather(x, self.group, -2, x.shape[0] * self.ranks))
+
+    def _decide(self, module: nn.Module) -> tuple[dict[str, Any], str | None]:
+        """The modules inside the layer, and why they cannot be fused."""
+        names, parts = self.names, {name: part for name, part in module.named_modules(remove_duplicate=False) if name}
+        if reason := self.unfit or patch_of(module):
+            return parts, reason
+        for name in (*names.qkv, names.out, *names.mlp, *names.norms, *names.head_norms):
+            if name not in parts:
+                return parts, f"{name} has been removed, or what held it has been replaced or wrapped"
+        found = []
+        for name, part in parts.items():
+            if f"{name}.".startswith(names.called):
+                continue
+            called = (compat.RECORDING,) if name == self.shape.attention else ()
+            found.append(Part(name, part, (self.kinds[name],) if name in self.kinds else (), called=called))
+        leader = parts[_base_name(parts, names.out)]
+        if reason := obstacle(found, leader):
+            return parts, reason
+        return parts, f"{names.out} has its own sequence_parallel=True" if leader.sequence_parallel else None
+
+    def _obstacle_to_call(self, module: nn.Module, parts: dict[str, Any], named: dict[str, Any], batched: bool) -> Any:
+        """What plain attributes and the arguments say, which can change with no sign."""
+        if not batched or named.get("encoder_hidden_states") is not None:
+            return "it is not called as self-attention over a batch"
+        for name in self.shape.rates:
+            if randomness.drops(module, name):
+                return f"{name} is on"
+        for name, value in self.switches.items():
+            if getattr(module, name) != value:
+                return f"{name} has changed"
+        inner = _role(parts[self.shape.mlp], FusedMLP)
+        if not inner.has_activation(parts[self.shape.mlp]):
+            return f"{self.shape.mlp}.{inner.style.activation} has been replaced"
+        return None
+
+    def _run(
+        self, module: nn.Module, parts: dict[str, Any], x: Tensor, named: dict[str, Any], scattered: Batch | None
+    ) -> Tensor:
+        """With `scattered`, `x` and the result are this rank's slice of that batch."""
+        layer, names = self.shape, self.names
+        steps = _Steps(parts, names, self.group, scattered is not None)
+        normed, x = steps.open_branch(layer.attention_norm, x)
+        attended = self._attend(steps, normed, named, scattered)
+        del normed
+        activation = _role(parts[layer.mlp], FusedMLP).activation
+        scale = float(getattr(module, layer.scale)) if layer.scale else 1.0
+        # Under one name for all the layers, which turn their dropout or their adapters on and off together.
+        if fuses_unless("block", self._interruption(steps), "block", self.group):
+            later = (layer.mlp_norm, layer.after_attention, layer.after_mlp)
+            return steps.block((names.out, *names.mlp), later, activation, scale, x, attended)
+
+        def closed(branch: Tensor, norm: str | None, dropout: str | None) -> Tensor:
+            branch = steps.dropout(dropout, steps.norm(norm, branch))
+            return branch if scale == 1 else branch * scale
+
+        first = closed(steps.row(names.out, attended), layer.after_attention, layer.attention_dropout)
+        normed, x = steps.open_branch(layer.mlp_norm, x, None if layer.parallel else first)
+        second = closed(steps.mlp(names.mlp, activation, normed), layer.after_mlp, layer.mlp_dropout)
+        return second + first + x if layer.parallel else second + x
+
+    def _interruption(self, steps: "_Steps") -> str | None:
+        """What the block op cannot do, if the layer needs it."""
+        layer, names = self.shape, self.names
+        if layer.parallel:
+            return "the residual is parallel"
+        if layer.mlp_norm is None:
+            return "there is no norm before the MLP"
+        reasons = [f"{name} is on" for name in (layer.attention_dropout, layer.mlp_dropout) if steps.drops(name)]
+        reasons += [f"{name} has an adapter" for name in (names.out, *names.mlp) if steps.adapters(name)]
+        kinds = [steps.norm_kind(name) for name in names.norms if name != layer.attention_norm]
+        reasons += ["its norms differ in eps or in kind" for kind in kinds if kind != kinds[0]]
+        return reasons[0] if reasons else None
+
+    def _attend(self, steps: "_Steps", normed: Tensor, named: dict[str, Any], scattered: Batch | None) -> Tensor:
+        """This rank's heads. Attention is handed its projections' results, and what follows the core passes through."""
+        layer, names, parts = self.shape, self.names, steps.parts
+        shards = steps.columns(names.qkv, normed) if names.qkv else []
+        if scattered is not None and not names.qkv:
+            normed = self._gathered(normed, scattered)
+        elif scattered is not None:  # attention takes only a shape from its input
+            shards = [scattered.restored(shard) for shard in shards]
+            normed = normed.new_empty(()).expand(*scattered, normed.shape[-1])
+        stand_ins: dict[Any, Any] = {names.out: _same, layer.attention_dropout or names.out: _same}
+        for name, shard in zip(names.qkv, shards):
+            stand_ins[name] = partial(ready, parts[_base_name(parts, name)].for_attention(shard))
+        for name in names.head_norms:
+            stand_ins[name] = partial(steps.norm, name)
+        prefix = f"{layer.attention}."
+        inside = {name[len(prefix) :]: function for name, function in stand_ins.items() if name.startswith(prefix)}
+        attended = parts[layer.attention](normed, tp_stand_ins=inside, **named)[0]
+        attended = parts[_base_name(parts, names.out)].from_attention(attended)
+        return attended if scattered is None else scattered.flattened(attended, self.ranks)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def _role(module: nn.Module, kind: type[Role]) -> Any:
+    """One that the module is known to have."""
+    return role_of(module, kind)
+
+
+def _base_name(parts: dict[str, Any], name: str) -> str:
+    """The name of a linear layer itself, which peft may have wrapped."""
+    return f"{name}.base_layer" if f"{name}.base_layer" in parts else name
+
+
+class _Steps:
+    """The steps of one call of a layer. They read the weights of the layer's parts, and do not call the parts.
+
+    So the parts hold no state of the call: whether the tokens are scattered over the ranks is known only here.
+    """
+
+    def __init__(self, parts: dict[str, Any], read: Names, group: str, scattered: bool) -> None:
+        self.parts, self.scattered = parts, scattered
+        linears = (*read.qkv, read.out, *read.mlp)
+        names = [*read.norms, *read.head_norms, *[_base_name(parts, name) for name in linears]]
+        names += [f"{name}.lora_{side}.{key}" for name in linears for key in self.adapters(name) for side in "AB"]
+        held = {name: list(_tensors(parts[name])) for name in names}
+        if torch.is_grad_enabled():
+            summed = [name for name in names if self._gets_partial_gradient(parts[name])]
+            places = [(name, place) for name in summed for place in (0, 1) if held[name][place] is not None]
+            for (name, place), tensor in zip(places, pairs.sum_gradients([held[n][p] for n, p in places], group)):
+                held[name][place] = tensor
+        self.held = held  # each part's weight and bias
+
+    def _gets_partial_gradient(self, part: Any) -> bool:
+        """Whether it is whole on every rank, and a rank applies it to its own heads or tokens only."""
+        if isinstance(part, ShardedLayer):
+            return isinstance(part, Projection) and part.used is not None
+        return self.scattered or bool(_role(part, Replicated).summed_over)
+
+    def adapters(self, name: str) -> list[str]:
+        """The LoRA adapters that a call of that linear layer would apply."""
+        layer = self.parts[name]
+        if _base_name(self.parts, name) == name or layer.disable_adapters:
+            return []
+        return [key for key in layer.active_adapters if key in layer.lora_A]
+
+    def drops(self, name: str | None) -> bool:
+        part = self.parts[name] if name else None
+        return isinstance(part, ModelDropout) and part.training and part.p > 0
+
+    def dropout(self, name: str | None, x: Tensor) -> Tensor:
+        if name is None or not self.drops(name):
+            return x
+        part = self.parts[name]
+        return dropout(x, part.p, part.group, part.rank, sharded=True) if self.scattered else part(x)
+
+    def norm_kind(self, name: str) -> tuple[float, bool]:
+        """Its eps, and whether it centres."""
+        kind = _role(self.parts[name], FusedNorm).kind
+        return getattr(self.parts[name], kind.eps), kind.centres
+
+    def norm(self, name: str | None, x: Tensor) -> Tensor:
+        """As the dense module returns it."""
+        if name is None:
+            return x
+        part, role = self.parts[name], _role(self.parts[name], FusedNorm)
+        return norm.norm(x, Norm(*self.held[name]), role.settings(part, role.dtype(part, x.dtype, x.device)))[0]
+
+    def open_branch(self, name: str | None, x: Tensor, closed: Tensor | None = None) -> Sequence[Tensor]:
+        """The norm of `x + closed` in the GEMMs' dtype, and that sum, whose gradient the norm's kernel then adds."""
+        if name is None:
+            return (x, x) if closed is None else [x + closed] * 2
+        residual = closed is not None or (torch.is_grad_enabled() and x.requires_grad)
+        settings = _role(self.parts[name], FusedNorm).settings(self.parts[name], compute_dtype(x), residual)
+        if closed is not None:
+            return add_norm(x, closed, Norm(*self.held[name]), settings)
+        results = norm.norm(x, Norm(*self.held[name]), settings)
+        return results if residual else (results[0], x)
+
+    def columns(self, names: Sequence[str], x: Tensor) -> list[Tensor]:
+        """Each layer's shard of the features, for all the tokens."""
+        shards = []
+        for name, shard in zip(names, self._project(names, x)):
+            dtype = shard.dtype
+            for key in self.adapters(name):
+                low = F.linear(self._for_adapter(name, key, x), *self.held[f"{name}.lora_A.{key}"])
+                shard = shard + self._project([f"{name}.lora_B.{key}"], low)[0] * self.parts[name].scaling[key]
+            shards.append(shard.to(dtype))
+        return shards
+
+    def row(self, name: str, shard: Tensor) -> Tensor:
+        out = self._reduce(name, shard)
+        dtype = out.dtype
+        for key in self.adapters(name):
+            low = self._reduce(f"{name}.lora_A.{key}", self._for_adapter(name, key, shard))
+            out = out + F.linear(low, *self.held[f"{name}.lora_B.{key}"]) * self.parts[name].scaling[key]
+        return out.to(dtype)
+
+    def mlp(self, names: Sequence[str], activation: str, x: Tensor) -> Tensor:
+        """`names` are the activated layer's, that of the one it gates if any, and the row layer's."""
+        layers, tensors = self._linears(names)
+        if not any([self.adapters(name) for name in names]):
+            return mlp.mlp(x, *arguments.for_mlp(layers, tensors, activation, self.scattered))
+        shards = self.columns(names[:-1], x)
+        first, *up = shards[0].chunk(2, -1) if layers[0].packed else shards
+        return self.row(names[-1], activate(first, activation) * up[0] if up else activate(first, activation))
+
+    def block(
+        self, linears: Sequence[str], norms: Sequence[Any], activation: str, scale: float, x: Tensor, attended: Tensor
+    ) -> Tensor:
+        """`linears` are `o_proj` and the MLP's. `norms` are the MLP's, and the two branches' or None."""
+        held, (eps, centre) = [Norm(*self.held[name]) if name else None for name in norms], self.norm_kind(norms[0])
+        given = arguments.for_block(
+            *self._linears(linears), held, activation, eps, centre, scale, scattered=self.scattered
+        )
+        return block.block(x, attended, *given)
+
+    def _linears(self, names: Sequence[str]) -> tuple[list[Any], list[Linear]]:
+        """The layers themselves, from inside any adapter, and their tensors."""
+        bases = [_base_name(self.parts, name) for name in names]
+        return [self.parts[name] for name in bases], [Linear(*self.held[name]) for name in bases]
+
+    def _for_adapter(self, name: str, key: str, x: Tensor) -> Tensor:
+        cast = x.to(self.held[f"{name}.lora_A.{key}"][0].dtype) if self.parts[name].cast_input_dtype_enabled else x
+        return self.dropout(f"{name}.lora_dropout.{key}", cast)
+
+    def _project(self, names: Sequence[str], x: Tensor) -> Sequence[Tensor]:
+        return column.column(x, *arguments.for_columns(*self._linears(names), self.scattered))
+
+    def _reduce(self, name: str, shard: Tensor) -> Tensor:
+        layers, tensors = self._linears([name])
+        return row(shard, tensors[0], arguments.parallel_of(layers, self.scattered))
+
+
+def _tensors(part: Any) -> Sequence[Any]:
+    if isinstance(part, ShardedLayer):
+        return part._tensors()  # type: ignore[operator]
+    if (role := role_of(part, FusedNorm)) is not None:
+        return role.tensors(part)
+    return local(part._parameters["weight"]), local(part._parameters["bias"])

@@ -1,3 +1,0 @@
-"""What each style of a plan does to a module. These functions check, and add to a `Surgery`; they change nothing.
-`apply` has the entry point.
-"""

@@ -1,0 +1,64 @@
+"""From a layer's parts to the arguments of its op, for our own modules and for a model's layers alike.
+
+`layers` are our linear layers, and `tensors` is this rank's weight and bias of each.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tp_triton.ops import block, column, mlp
+from tp_triton.ops.parallel import Parallel
+from tp_triton.ops.tensors import MLP, Block, Linear, Norm
+
+
+def tensors_of(layers: Sequence[Any]) -> list[Linear]:
+    return [layer._tensors() for layer in layers]
+
+
+def parallel_of(layers: Sequence[Any], scattered: bool | None = None) -> Parallel:
+    """With the first layer's settings, which the others share if they may be fused.
+
+    A model's layer says whether its tokens are `scattered`, and itself sums the gradients of replicated parameters.
+    """
+    first, widths = layers[0], [layer._width() for layer in layers]
+    sliced = first.sequence_parallel if scattered is None else scattered
+    return Parallel(first.group, first.ranks, widths, first.chunks, sliced, first.reduce_dtype, scattered is None)
+
+
+def for_columns(
+    layers: Sequence[Any], tensors: Sequence[Linear], scattered: bool | None = None
+) -> tuple[tuple[Linear, ...], column.Settings]:
+    rows = [layer._rows_used() for layer in layers]
+    starts, stops = [start for start, _ in rows], [stop for _, stop in rows]
+    return tuple(tensors), column.Settings(parallel_of(layers, scattered), starts, stops, layers[0].activation)
+
+
+def for_mlp(
+    layers: Sequence[Any], tensors: Sequence[Linear], activation: str, scattered: bool | None = None
+) -> tuple[MLP, mlp.Settings]:
+    """The layers are the activated one, the one that it gates if any, and the row layer."""
+    return _mlp_weights(layers, tensors), mlp.Settings(parallel_of(layers[-1:], scattered), activation)
+
+
+def for_block(
+    layers: Sequence[Any],
+    tensors: Sequence[Linear],
+    norms: Sequence[Any],
+    *settings: Any,
+    scattered: bool | None = None,
+) -> tuple[Block, block.Settings]:
+    """The layers are attention's output projection and the MLP's.
+
+    `norms` are the tensors of the MLP's `Norm`, and of any at the end of each branch. `settings` are the block's own.
+    """
+    middle: Norm = norms[0]
+    weights = Block(tensors[0], middle, _mlp_weights(layers[1:], tensors[1:]), *norms[1:])
+    return weights, block.Settings(parallel_of([layers[0], layers[-1]], scattered), *settings)
+
+
+def _mlp_weights(layers: Sequence[Any], tensors: Sequence[Linear]) -> MLP:
+    if not layers[0].packed:
+        return MLP(tensors[0], tensors[1] if len(tensors) == 3 else None, tensors[-1])
+    weight, bias = tensors[0]
+    weights, biases = weight.chunk(2), (None, None) if bias is None else bias.chunk(2)
+    return MLP(Linear(weights[0], biases[0]), Linear(weights[1], biases[1]), tensors[-1])
