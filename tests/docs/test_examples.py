@@ -9,10 +9,12 @@ from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
-from tests.support.commands import ROOT
-from tests.support.models import transformers, wait, with_tokenizer
+from tests.support.commands import ROOT, script
+from tests.support.models import build, transformers, wait, with_tokenizer
 from tests.support.trainers import launched, on_all_ranks
 
 pytestmark = on_all_ranks
@@ -78,3 +80,22 @@ def test_the_lightning_example_trains_and_resumes(mesh, folder, tmp_path):
         steps += map(int, re.findall(r"step +(\d+) +loss", printed))
     assert steps == list(range(1, 21)) * (mesh.get_rank() == 0)
     assert_tuned(folder, tmp_path / "model")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "results"), [("lora.py", ["adapter", "merged"]), ("grpo.py", ["model"])])
+def test_one_changed_line_gives_the_dense_scripts_weights(folder, name, results, tmp_path, monkeypatch):
+    """The ranks start as under torchrun, with no process group. The dense script runs in one process."""
+    monkeypatch.setenv("CI", "1")  # or TRL reports each trainer to its makers
+    (start := build("llama", num_hidden_layers=1, eos_token_id=93)).save_pretrained(folder)
+    ours = (ROOT / "examples" / name).read_text()
+    assert ours.count("tp.") == 1
+    dense = ours.replace("import tp_triton as tp", "").replace("tp.", "transformers.AutoModelForCausalLM.")
+    (tmp_path / name).write_text(dense)
+    for path, out, count in ((ROOT / "examples" / name, "ours", 2), (tmp_path / name, "dense", 1)):
+        script(path, "--model", folder, "--out", tmp_path / out, "--steps", 2, count=count)
+    for result in results:
+        mine, theirs = (load_file(*(tmp_path / out / result).glob("*.safetensors")) for out in ("ours", "dense"))
+        torch.testing.assert_close(mine, theirs, rtol=0, atol=1e-5)
+    trained = "model.layers.0.mlp.down_proj.weight"
+    assert (mine[trained] - start.state_dict()[trained].cpu()).abs().max() > 5e-5

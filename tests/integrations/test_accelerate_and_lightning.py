@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import tp_triton as tp
-from tests.support.models import VOCAB, adam, assert_close, assert_step_as_dense, batch, build, grid, pair
+from tests.support.models import VOCAB, adam, assert_close, assert_step_as_dense, batch, build, pair
 from tests.support.ranks import DEVICE
 from tests.support.trainers import accelerate, alone, launched, on_all_ranks, shard, with_fsdp
 
@@ -104,12 +104,11 @@ def test_data_parallel_wrappers_over_the_groups_own_ranks_name_the_remedy(mesh):
         ours, dense = pair(mesh, "llama")
         with launched(gpu_branch):
             accelerator = accelerate.Accelerator(cpu=DEVICE == "cpu")
+            accelerator.prepare(DataLoader(IDS))  # which gives each rank other batches
             for prepare in (accelerator.prepare, accelerator.prepare_model):
-                with pytest.raises(ValueError, match=r"ParallelismConfig\(tp_size=4, dp_shard_size=1\).*GPUs only"):
+                with pytest.raises(ValueError, match=r"before its data loaders.*tp_size=4, dp_shard_size=1"):
                     prepare(ours)
             assert accelerator.prepare_model(ours, evaluation_mode=True) is ours
-    with launched(gpu_branch=True), pytest.raises(ValueError, match=r"nothing would average.*fully_shard"):
-        accelerator_for(2).prepare(shard(build("llama"), grid("dp", "tp")["tp"]))
     with pytest.raises(ValueError, match=r"DistributedDataParallel cannot.*fully_shard"):
         DistributedDataParallel(ours)
     for module, options in [(ours.model.layers[0], {}), (ours, dict(mesh=mesh)), (tp.ParallelMLP(8, mesh=mesh), {})]:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tp_triton as tp
-from tests.support.helpers import assert_equal, assert_same_on_all_ranks, from_all_ranks, mlp_pair
+from tests.support.helpers import assert_equal, assert_same_on_all_ranks, from_all_ranks
 from tests.support.models import adam, adapted, assert_close, assert_step_as_dense, batch, build, gradients, pair, train
 from tests.support.ranks import DEVICE
 from tp_triton.models import attention
@@ -139,38 +139,3 @@ def test_a_meta_model_gets_fresh_adapters_on_loading(mesh, tmp_path):
     assert_close(out.logits, dense(**batch()).logits)
     out.loss.backward()
     assert all(grad.any() == ("lora_B" in name) for name, grad in gradients(model).items())
-
-
-@pytest.mark.parametrize("family", ["qwen2", "llama"], ids=["untied", "tied"])
-@pytest.mark.parametrize("options", [dict(target_modules=["embed_tokens"]), dict(modules_to_save=["lm_head"])], ids=str)
-def test_an_embedding_or_a_head_that_peft_has_wrapped_stays_whole(mesh, family, options):
-    dense = adapted(build(family), **options)
-    assert_step_as_dense(tp.parallelize(copy.deepcopy(dense), mesh), dense, batch())
-
-
-def test_what_cannot_be_honoured_is_refused(mesh):
-    merged = adapted(build("llama"))
-    merged.merge_adapter()
-    for model, cause in [
-        (adapted(build("llama"), use_dora=True), "DoraLinearVariant"),
-        (peft.get_peft_model(build("llama"), peft.IA3Config()), "IA3Config"),
-        (merged, "merged"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            tp.parallelize(model, mesh)
-
-    for model, target in ((pair(mesh, "llama")[0], "up_proj"), (mlp_pair(mesh)[0], "fc1")):
-        with pytest.raises(ValueError, match="already sharded"):
-            peft.get_peft_model(model, peft.LoraConfig(target_modules=[target]))
-        assert all(parameter.requires_grad for parameter in model.parameters())
-
-    model = tp.parallelize(adapted(build("llama")), mesh)
-    before = model(**batch()).logits
-    for call, cause in [
-        (model.merge_and_unload, "cannot merge"),
-        (lambda: model.save_pretrained("unwritten"), "tp_triton.save_pretrained"),
-        (lambda: model.add_adapter("more", peft.LoraConfig(target_modules=["q_proj"])), "another adapter"),
-    ]:
-        with pytest.raises(NotImplementedError, match=cause):
-            call()
-    assert_equal(model(**batch()).logits, before)

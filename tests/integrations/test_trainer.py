@@ -17,7 +17,6 @@ from tests.released import write_trainer
 from tests.support.models import VOCAB, assert_close, batch, build, grid, transformers
 from tests.support.ranks import DEVICE
 from tests.support.trainers import accelerate, alone, as_dense, launched, on_all_ranks, samples, shard, with_fsdp
-from tp_triton.integrations import processes
 
 peft = pytest.importorskip("peft")
 pytestmark = on_all_ranks
@@ -277,7 +276,7 @@ def test_saving_on_the_first_rank_alone_raises_and_writes_nothing(mesh, tmp_path
         trainer = trainer_for(shard(build("gpt2", num_hidden_layers=1), mesh), tmp_path)
         if trainer.is_world_process_zero():
             with (
-                mock.patch.object(processes, "PATIENCE_SECONDS", 0.1),
+                mock.patch("tp_triton.comm.meeting.FIRST_RANKS_PATIENCE_SECONDS", 0.1),
                 pytest.raises(RuntimeError, match=r"ranks \[1, 2, 3\] did not call.*on every rank"),
             ):
                 trainer.save_model()
@@ -365,6 +364,8 @@ class AveragesOverRanks(transformers.Trainer):
 def test_what_would_train_wrongly_is_refused_and_no_class_is_patched(mesh, tmp_path):
     classes = transformers.Trainer, accelerate.Accelerator
     model, config = shard(build("gpt2"), mesh), accelerate.ParallelismConfig(tp_size=2, dp_shard_size=2)
+    with_plain_head = copy.deepcopy(model)
+    with_plain_head.lm_head = nn.Linear(32, VOCAB)
     with launched(gpu_branch=True):
         before = [dict(vars(kind)) for kind in classes]
         for sharded, options, cause in [
@@ -374,7 +375,7 @@ def test_what_would_train_wrongly_is_refused_and_no_class_is_patched(mesh, tmp_p
             (model, dict(accelerator_config=dict(dispatch_batches=True)), "dispatch_batches"),
             (model, dict(parallelism_config=config), r"(?s)sharded over 4 ranks.*tp_size=4"),
             (shard(build("gpt2"), grid("tp", "dp")["tp"]), {}, "the mesh's last"),
-            (shard(build("gpt2"), grid("dp", "tp")["tp"]), {}, "nothing would average.*fully_shard"),
+            (with_plain_head, {}, "lm_head.weight is a DTensor neither.*before parallelize"),
         ]:
             with pytest.raises(ValueError, match=cause):
                 trainer_for(sharded, tmp_path, **options).train()

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 import tp_triton as tp
-from tests.support.models import VOCAB, adapted, assert_close, build, save_dense, transformers
+from tests.support.models import VOCAB, adapted, assert_close, build, save_dense, sharded_names, transformers
 from tests.support.ranks import DEVICE
 from tests.support.trainers import as_dense, launched, on_all_ranks, shard
 
-trl = pytest.importorskip("trl")
+peft, trl = pytest.importorskip("peft"), pytest.importorskip("trl")
 pytestmark = on_all_ranks
 TIMES = ("runtime", "per_second", "_time", "flos")
 
@@ -58,8 +58,8 @@ def config_for(name, folder, groups=1, **changes):
     return getattr(trl, f"{name}Config")(str(folder), **options | changes)
 
 
-def trainer_for(name, model, config, kind=None, held_out=4):
-    extra = dict(reward_funcs=reward) if name in ("GRPO", "RLOO") else {}
+def trainer_for(name, model, config, kind=None, held_out=4, **extra):
+    extra |= dict(reward_funcs=reward) if name in ("GRPO", "RLOO") else {}
     return (kind or getattr(trl, f"{name}Trainer"))(
         model=model, args=config, train_dataset=dataset(name, 16, 0), eval_dataset=dataset(name, held_out, 1),
         processing_class=tokenizer(), **extra,
@@ -97,6 +97,8 @@ def stored(mesh, folder, family="llama", task=None, **changes):
         ("Reward", 2, dict(center_rewards_coefficient=0.1)),
         ("SFT", 1, dict(packing=True, max_length=12)),
         ("KTO", 1, dict(lora=True)),
+        ("DPO", 1, dict(peft_config=dict(modules_to_save=["lm_head"]))),
+        ("GRPO", 1, dict(peft_config=dict(use_dora=True))),
         ("DPO", 2, dict(lora=True, precompute_ref_log_probs=True)),
         ("Reward", 1, dict(lora=True)),
     ],
@@ -109,12 +111,23 @@ def test_logs_and_weights_are_the_dense_trainers(mesh, name, groups, options, tm
     if lora := options.pop("lora", False):  # TRL then copies the adapter, as its reference
         start = adapted(start, task_type="SEQ_CLS" if head else "CAUSAL_LM")
 
+    adapter = options.pop("peft_config", None)
+
     def run(model, groups):
-        return results(trainer_for(name, model, config_for(name, tmp_path, groups, **options), held_out=held_out))
+        torch.manual_seed(0)
+        extra = dict(peft_config=peft.LoraConfig(target_modules="all-linear", **adapter)) if adapter else {}
+        trainer = trainer_for(name, model, config_for(name, tmp_path, groups, **options), held_out=held_out, **extra)
+        if getattr(trainer, "ref_model", None) is not None:
+            assert sharded_names(trainer.ref_model) == sharded_names(model) or groups > 1
+            assert bool(sharded_names(trainer.ref_model)) == dist.is_initialized()
+        return results(trainer)
 
     expected = as_dense(lambda: run(copy.deepcopy(start), 1))
     with launched():
-        model = shard(start, mesh, groups) if lora or groups > 1 else tp.from_pretrained(tmp_path / "start", mesh)
+        model = shard(start, mesh, groups) if groups > 1 else tp.from_pretrained(tmp_path / "start", mesh)
+        if lora and groups == 1:
+            model = adapted(model, task_type=start.peft_config["default"].task_type)
+            model.load_state_dict(start.state_dict())
         assert_close(run(model, groups), expected)
 
 

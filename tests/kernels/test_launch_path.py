@@ -34,20 +34,25 @@ def on_stub():
 
 
 def driver_calls(layer, x, positions):
-    """With each address as the name of its tensor and an offset. Those of temporaries differ from call to call."""
+    """With each address as the name of its tensor and an offset. Those of temporaries differ from call to call.
+
+    Only the last two launches can use the result. It may lie where an earlier one had a temporary.
+    """
     with stub_driver.watching() as calls, torch.no_grad():
         y = layer(x, position_ids=positions)
         named = {"x": x, "y": y, "positions": positions} | {n: local(p) for n, p in layer.named_parameters()}
 
-    def readable(value):
+    def readable(value, call):
         address = int.from_bytes(value[:8], sys.byteorder)
         if len(value) < 8 or not address:
             return value
         offsets = {name: address - tensor.data_ptr() for name, tensor in named.items()}
+        if not any(call is last for last in calls[-2:]):
+            del offsets["y"]
         inside = [(name, offset) for name, offset in offsets.items() if 0 <= offset < named[name].nbytes]
         return inside[0] if inside else ("a temporary", address % 16), value[8:]
 
-    return [call._replace(parameters=list(map(readable, call.parameters))) for call in calls]
+    return [call._replace(parameters=[readable(value, call) for value in call.parameters]) for call in calls]
 
 
 def both_paths(tokens):

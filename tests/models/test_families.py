@@ -159,19 +159,6 @@ def test_ranks_that_are_seeded_apart_sample_what_the_first_would_alone(mesh, bea
 
 
 @fallback
-def test_methods_that_cannot_be_honoured_say_so(mesh, tmp_path):
-    model = pair(mesh, "llama")[0]
-    for call, cause in [
-        (lambda: model.save_pretrained(tmp_path), "tp_triton.save_pretrained"),
-        (lambda: model.resize_token_embeddings(200), "before parallelize"),
-        (model.init_continuous_batching, "continuous batching"),
-    ]:
-        with pytest.raises(NotImplementedError, match=cause):
-            call()
-    assert not list(tmp_path.iterdir())
-
-
-@fallback
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
 def test_a_copy_and_a_retied_model_stay_tied_and_independent(mesh, family):
     first, dense = pair(mesh, family)

@@ -137,13 +137,6 @@ def test_the_flop_counter_counts_the_gemms_that_ran(mesh, frozen):
         assert counted == sum(2 * math.prod(gemm.problem[:3]) * gemm.problem.ways for gemm in trace.gemms) > 0
 
 
-def test_peft_on_a_layer_built_by_hand_is_refused(mesh):
-    import peft
-
-    with pytest.raises(ValueError, match="already sharded"):
-        peft.get_peft_model(mlp_pair(mesh)[0], peft.LoraConfig(target_modules=["fc1"]))
-
-
 def test_a_state_dict_of_another_size_is_refused(mesh):
     with pytest.raises(RuntimeError, match=r"fc1.weight.*\[41, 16\].*\[40, 16\]"):
         mlp_pair(mesh)[0].load_state_dict(reference.MLP(16, 41).state_dict())

@@ -158,6 +158,10 @@ def gradients(model):
     return found
 
 
+def sharded_names(model):
+    return {entry.name for entry in tp.sharding_report(model).entries if entry.sharded}
+
+
 def assert_close(actual, expected):
     """fp32 sums in another order, through two layers. A misplaced or unsummed shard is off by a thousand times this."""
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)

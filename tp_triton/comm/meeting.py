@@ -14,6 +14,7 @@ import torch.distributed as dist
 from tp_triton.comm.agreement import has_peers, wait_until
 
 PATIENCE_SECONDS = 30.0
+FIRST_RANKS_PATIENCE_SECONDS = 45.0
 _HELD, _MISSED = b"held", b"missed"
 _missed: WeakKeyDictionary[dist.ProcessGroup, set[str]] = WeakKeyDictionary()  # purposes whose last meeting failed
 
@@ -34,6 +35,31 @@ def meet(group: dist.ProcessGroup, purpose: str, note: str = "", seconds: float 
             return None
     missed.discard(purpose)
     return notes
+
+
+def await_others(group: Any, what: str) -> None:
+    """Before a collective that a dense script may leave to its main process, where it would wait for ever.
+
+    Only the group's first rank counts the time, since it is also the one that others are often kept waiting by.
+    """
+    if not has_peers(group):
+        return
+    store = dist.PrefixStore("tp_triton/saves", group.get_group_store())
+    if group.rank():
+        store.add(str(group.rank()), 1)
+        return
+    done = store.add("0", 0)
+
+    def absent() -> list[int]:
+        peers = [peer for peer in range(1, group.size()) if store.add(str(peer), 0) <= done]
+        return [dist.get_global_rank(group, peer) for peer in peers]
+
+    if not wait_until(lambda: not absent(), FIRST_RANKS_PATIENCE_SECONDS):
+        raise RuntimeError(
+            f"ranks {absent()} did not call {what} within {FIRST_RANKS_PATIENCE_SECONDS:g} s of the first. Each "
+            "holds a part of the weights, so call it on every rank, not under `if rank == 0`. Only the first writes."
+        )
+    store.add("0", 1)
 
 
 def _take_turn(store: Any, group: dist.ProcessGroup, note: str, deadline: float) -> list[str] | None:

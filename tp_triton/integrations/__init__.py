@@ -7,7 +7,7 @@ each tensor-parallel group as one process, by way of `processes`.
 
 from tp_triton import private
 from tp_triton.imports import when_imported
-from tp_triton.integrations import accelerator, generation_size, patches, peft, pytorch, trainer, trl
+from tp_triton.integrations import accelerator, adapter_state, generation_size, patches, peft, pytorch, trainer, trl
 from tp_triton.models import shard
 
 shard.INTEGRATIONS += [patches.require_wrapped, peft.apply]
@@ -17,5 +17,6 @@ when_imported("torch.distributed.pipelining.stage", private.zero_blank_stage_inp
 when_imported("accelerate.accelerator", accelerator.watch)
 when_imported("transformers.trainer", trainer.watch)
 when_imported("transformers.training_args", generation_size.watch)
-when_imported("peft.peft_model", peft.refuse_late_adapters)
-when_imported("peft.peft_model", trl.watch_adapters)
+when_imported("peft", peft.watch)
+when_imported("peft", adapter_state.watch)
+when_imported("trl.trainer.utils", trl.watch_references)

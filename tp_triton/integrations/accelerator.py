@@ -4,11 +4,14 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from tp_triton.comm.meeting import await_others
 from tp_triton.integrations import layout, processes, state
+from tp_triton.integrations.averaging import Averager
 from tp_triton.integrations.patches import extend, sharded_model, wrap
 from tp_triton.nn.state import state_entries
 
@@ -25,7 +28,8 @@ def watch(library: Any) -> None:
         """All that evaluation mode changes is that the model is not wrapped in DDP."""
         _adopt(accelerator, model, trains=not evaluation_mode)
         if isinstance(accelerator, ShardedAccelerator) and _is_sharded(model) and not evaluation_mode:
-            layout.check_averaged(model)
+            layout.check_averaged(model, accelerator.tp_mesh)
+            accelerator.tp_average(model)
             evaluation_mode = True
         return original(accelerator, model, device_placement, evaluation_mode)
 
@@ -41,17 +45,27 @@ def _adopt(accelerator: Any, model: Any, trains: bool) -> None:
     if not (trains or adopted or accelerator.parallelism_config):  # the program feeds it, and may know how
         return
     layout.check_layout(accelerator, mesh)
-    if not adopted:
+    if not adopted and (accelerator.parallelism_config or accelerator._dataloaders):
         layout.check_config(accelerator.parallelism_config, mesh.size())
+    elif not adopted:
+        share_batches(accelerator, mesh.size())
     elif mesh.size() != accelerator.tp_ranks:
         raise ValueError(
             f"each {accelerator.tp_ranks} ranks share a batch, but this {type(model).__name__} is sharded over "
             f"{mesh.size()}: shard all the models of a trainer or an accelerator over one mesh"
         )
     if trains:
-        layout.check_averaged(model)
+        layout.check_averaged(model, mesh)
     if not adopted:
         count_groups(accelerator, mesh)
+
+
+def share_batches(accelerator: Any, ranks: int) -> None:
+    config = accelerator.dataloader_config
+    if ranks > 1:
+        if config.dispatch_batches:
+            raise ValueError("dispatch_batches=True would cut a batch up among the ranks that must share it")
+        config.dispatch_batches = False  # or it is true for an iterable dataset
 
 
 def count_groups(accelerator: Any, mesh: DeviceMesh) -> None:
@@ -71,6 +85,26 @@ class ShardedAccelerator:
     tp_ranks: int
     tp_in_trainer = False
     tp_all_write = False  # while each rank writes a file of its own
+    tp_averagers: tuple[Averager, ...] = ()  # for each model that it trains, if there are several groups
+
+    def tp_average(self, model: nn.Module) -> None:
+        if self.tp_ranks < dist.get_world_size() and all(each.model is not model for each in self.tp_averagers):
+            self.tp_averagers += (Averager(model, self.tp_mesh),)
+
+    def tp_stop_averaging(self) -> None:
+        for averager in self.tp_averagers:
+            averager.close()
+        self.tp_averagers = ()
+
+    def backward(self: Any, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            for averager in self.tp_averagers if self.sync_gradients else ():
+                stack.enter_context(averager.averaging())
+            super().backward(*args, **kwargs)  # type: ignore[misc]
+
+    def free_memory(self, *objects: Any) -> Any:
+        self.tp_stop_averaging()
+        return super().free_memory(*objects)  # type: ignore[misc]
 
     @property
     def num_processes(self: Any) -> int:
@@ -125,11 +159,11 @@ class ShardedAccelerator:
         """A collective. As under accelerate's FSDP, only the ranks that write get the weights."""
         if not _is_sharded(model):
             return super().get_state_dict(model, unwrap)  # type: ignore[misc]
-        processes.require_all_ranks("accelerator.save_model or get_state_dict")
+        await_others(dist.group.WORLD, "accelerator.save_model or get_state_dict")
         return state.dense_weights(self.unwrap_model(model) if unwrap else model, self.is_local_main_process)
 
     def save_state(self: Any, *args: Any, **kwargs: Any) -> Any:
-        processes.require_all_ranks("accelerator.save_state")
+        await_others(dist.group.WORLD, "accelerator.save_state")
         with ExitStack() as stack:
             for optimizer in self._optimizers:
                 dense = state.dense_optimizer_state(optimizer, self._models, self.is_local_main_process)

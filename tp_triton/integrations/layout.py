@@ -35,15 +35,16 @@ def check_layout(accelerator: Any, mesh: DeviceMesh) -> None:
         )
 
 
-def check_averaged(model: nn.Module) -> None:
-    """Each group has a batch of its own, and only FSDP2 averages their gradients."""
+def check_averaged(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Each group has a batch of its own. FSDP2 averages the gradients of its parameters, and we those on `mesh`."""
     world = dist.get_world_size()
     reshard(model)
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and (parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1) != world:
+        ranks = parameter.device_mesh.size() if isinstance(parameter, DTensor) else None
+        if parameter.requires_grad and world > 1 and ranks not in (mesh.size(), world):
             raise ValueError(
-                f"{name} is not spread over all {world} ranks, so nothing would average its gradient between them. "
-                f"{USE_FSDP}"
+                f"{name} is a DTensor neither of its group's {mesh.size()} ranks nor of all {world}, so nothing would "
+                "keep it alike on them. Add a module before parallelize, and give fully_shard all the groups."
             )
 
 
@@ -53,7 +54,8 @@ def check_config(config: Any, ranks: int) -> None:
     told, others = (config.tp_size, config.cp_size * config.sp_size) if config else (1, 1)
     if told != ranks or others > 1:
         raise ValueError(
-            f"the model is sharded over {ranks} ranks, but accelerate has parallelism_config={config}. Pass "
-            f"parallelism_config=ParallelismConfig(tp_size={ranks}, dp_shard_size={world // ranks}) to Accelerator, "
-            "which takes it on GPUs only. A Trainer needs none, if it is given the model itself and not model_init."
+            f"the model is sharded over {ranks} ranks, but accelerate has parallelism_config={config}. Without one, "
+            "prepare the model before its data loaders or together with them, and give a Trainer the model itself and "
+            f"not model_init. Or pass ParallelismConfig(tp_size={ranks}, dp_shard_size={world // ranks}), which "
+            "accelerate takes on GPUs only."
         )

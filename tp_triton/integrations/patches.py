@@ -1,4 +1,4 @@
-"""The two ways in which another library's classes are changed, each after checking that its methods are still there."""
+"""The ways in which another library is changed, each after checking that its names are still there."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -8,8 +8,9 @@ from torch import nn
 
 from tp_triton.models.model import Model
 from tp_triton.models.roles import require_methods, role_of
+from tp_triton.nn.guards.patching import put_around
 
-lacking: list[tuple[type, str]] = []  # methods that could not be wrapped
+lacking: list[tuple[Any, str]] = []  # methods and functions that could not be wrapped
 
 
 def wrap(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
@@ -27,6 +28,14 @@ def wrap(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(kind, name, wrapped)
+
+
+def around(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrap` for a module's function, which others may have imported by name."""
+    if (original := getattr(module, name, None)) is None:
+        lacking.append((module, name))
+    else:
+        put_around(original, wrapper)
 
 
 def require_wrapped(_: Any = None) -> None:

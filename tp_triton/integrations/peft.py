@@ -1,126 +1,305 @@
-"""peft's LoRA. The factor on a layer's sharded side is sharded as that layer is, and the other stays whole."""
+"""peft on a sharded model. Its own code makes each adapter as for the dense layer, and we then shard that."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+import dataclasses
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from tp_triton.models.compat import from_peft
-from tp_triton.models.roles import Role, View, overrides
+from tp_triton.comm.groups import meet
+from tp_triton.integrations import adapters, state
+from tp_triton.integrations.patches import sharded_model, wrap
+from tp_triton.models import compat, linear, replicated
+from tp_triton.models.gathered import gathered, stand_in, zeros
+from tp_triton.models.io.save import Saves
+from tp_triton.models.model import Model
+from tp_triton.models.parallelize import require_same_model
+from tp_triton.models.plan import Options
+from tp_triton.models.randomness import BeginsOwnSeed
+from tp_triton.models.roles import add_role, role_of
 from tp_triton.models.surgery import Surgery
-from tp_triton.sharding import local
+from tp_triton.nn.base import ParallelModule, ShardedLayer
+from tp_triton.nn.linear import RowParallelLinear
+from tp_triton.nn.state import splits_of
+
+# The fields of `LoraConfig` that may have any value. Every other must have its default, unless it only steers a start.
+_SUPPORTED = {
+    "task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode",
+    "r", "lora_alpha", "rank_pattern", "alpha_pattern", "lora_dropout", "use_rslora", "use_dora", "bias", "lora_bias",
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "modules_to_save",
+    "trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "runtime_config",
+}  # fmt: skip
+# What these do is over once the adapter is made, so they can be used before the model is sharded.
+_ONLY_BEFORE = {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "layer_replication"}
+_DRAWN = ("true", "false", "gaussian", "orthogonal", "nora")
+_FROM_THE_WEIGHT = ("pissa", "olora")
+
+
+class _Thread(threading.local):
+    adapting = False
+
+
+_thread = _Thread()
+
+
+def watch(library: Any) -> None:
+    from peft.mixed_model import PeftMixedModel
+    from peft.tuners.lora import LoraLayer, LoraModel
+    from peft.tuners.tuners_utils import BaseTuner
+
+    wrap(library.PeftModel, "__init__", _build)
+    wrap(PeftMixedModel, "__init__", _refuse_mixed)
+    wrap(BaseTuner, "inject_adapter", _inject)
+    wrap(BaseTuner, "_unload_and_optionally_merge", _unload)
+    wrap(LoraModel, "_create_and_replace", _adapt_layer)
+    wrap(LoraModel, "add_weighted_adapter", _combine)
+    wrap(LoraLayer, "update_layer", _refuse_by_hand)
 
 
 def apply(surgery: Surgery) -> None:
-    _check(surgery.model)
+    """For a model that has its adapters before it is sharded."""
     for name, module in surgery.model.named_modules():
-        if from_peft(module) and hasattr(type(module), "update_layer"):
-            surgery.add(name, ShardedLora())
-        elif from_peft(module) and type(module).__name__ == "ModulesToSaveWrapper":
-            surgery.add(name, ShardedCopies(), may_be_patched=True)
-
-
-def _check(model: nn.Module) -> None:
-    for name, module in model.named_modules():
+        if compat.from_peft(module) and type(module).__name__ == "ParamWrapper":
+            _refuse_parameter(name)
+        if compat.is_wrapper(module) and module._modules.get("base_layer") is not None:
+            _require_adaptable(name, surgery.layers.get(f"{name}.base_layer", module.base_layer))
+    for module in surgery.model.modules():
         for adapter, config in getattr(module, "peft_config", {}).items():
-            if config.peft_type != "LORA":
-                raise ValueError(f"the adapter {adapter!r} is a {type(config).__name__}: only LoRA can be sharded")
-        if from_peft(module) and type(module).__name__ == "ParamWrapper":
+            _check_config(adapter, config, is_late=False)
+    adapters.shard(surgery)
+
+
+# What is supported
+
+
+def _check_config(adapter: str, config: Any, is_late: bool) -> None:
+    if config.peft_type != "LORA":
+        raise ValueError(f"the adapter {adapter!r} is a {type(config).__name__}: only LoRA can be sharded")
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if field.name in _SUPPORTED or value == default or not (value or default):
+            continue
+        if field.name not in _ONLY_BEFORE:
             raise ValueError(
-                f"{name} has an adapter on a bare parameter, as experts and routers have, which cannot be sharded: "
-                "list only linear layers, such as attention's, in target_modules"
+                f"the adapter {adapter!r} has {field.name}={value!r}, which a sharded model does not support"
             )
-        if from_peft(module):
-            for variant in vars(module).get("lora_variant", {}).values():
-                raise ValueError(f"{name} uses {type(variant).__name__}: only plain LoRA can be sharded")
-            if vars(module).get("merged_adapters"):
-                raise ValueError(f"{name} has merged adapters: call unmerge_adapter() or merge_and_unload() first")
+        if is_late:
+            _refuse_late(adapter, field.name, value)
+    start = config.init_lora_weights
+    if start == "mica" or config._custom_modules:
+        option = "custom modules" if config._custom_modules else f"init_lora_weights={start!r}"
+        raise ValueError(f"the adapter {adapter!r} has {option}, which a sharded model does not support")
+    if is_late and not str(start).lower().startswith(_DRAWN + _FROM_THE_WEIGHT):
+        _refuse_late(adapter, "init_lora_weights", start)
+    _refuse_tied_factors(config)
 
 
-def _sorted_adapters(layer: Any) -> list[str]:
-    """The program may have taken them from a set."""
-    active = layer.active_adapter
-    return [active] if isinstance(active, str) else sorted(active)
+def _refuse_late(adapter: str, option: str, value: Any) -> None:
+    raise ValueError(
+        f"the adapter {adapter!r} has {option}={value!r}, which needs the dense model: call get_peft_model on that, "
+        "and then tp_triton.parallelize"
+    )
 
 
-class ShardedLora(Role):
-    """An adapter's factors communicate, so all ranks must apply several adapters in one order."""
-
-    properties: ClassVar[dict[str, property]] = {"active_adapters": property(_sorted_adapters)}
-
-    @overrides("_mixed_batch_forward")
-    def by_row(
-        self, layer: Any, dense: Any, /, x: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any
-    ) -> Tensor:
-        """peft would loop over a set of the names, so it is given one at a time. It adds to the base layer's result."""
-        results: list[Tensor] = []
-
-        def base_layer(*args: Any, **kwargs: Any) -> Tensor:
-            return results[-1] if results else layer.base_layer(*args, **kwargs)
-
-        view = View(layer, {"base_layer": base_layer})
-        for adapter in dict.fromkeys(["__base__", *adapter_names]):
-            names = [name if name == adapter else "__base__" for name in adapter_names]
-            results = [dense.__func__(view, x, *args, adapter_names=names, **kwargs)]
-        return results[-1]
-
-    @overrides("_apply")
-    def convert(self, layer: nn.Module, dense: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`to_empty` leaves the factors as NaN and not as stray memory, so that `load_pretrained` initialises them."""
-        blank = [name for name, factor in layer.named_parameters() if name.startswith("lora_") and factor.is_meta]
-        dense(*args, **kwargs)
-        for name in blank:
-            local(layer.get_parameter(name).detach()).fill_(float("nan"))
-        return layer
-
-    @overrides("merge")
-    def merge(self, /, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(
-            "a sharded model cannot merge its adapters: save them with tp_triton.save_pretrained, and merge them into "
-            "the dense model"
-        )
-
-    @overrides("update_layer")
-    def add_adapter(self, /, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("a sharded model cannot take another adapter: add them all before parallelize")
-
-
-class ShardedCopies(Role):
-    """On the wrapper of one of `modules_to_save`, which has a copy of it for each adapter."""
-
-    @overrides("_mixed_batch_forward")
-    def by_row(
-        self, _: Any, dense: Any, /, input: Tensor, *args: Any, adapter_names: list[str], **kwargs: Any
-    ) -> Tensor:
-        """peft would loop over a set of the names here too, so it is given one adapter's rows at a time."""
-        results: dict[int, Tensor] = {}
-        for adapter in dict.fromkeys(adapter_names):
-            rows = [row for row, name in enumerate(adapter_names) if name == adapter]
-            results.update(zip(rows, dense(input[rows], *args, adapter_names=[adapter] * len(rows), **kwargs)))
-        return torch.stack([results[row] for row in range(len(input))])
-
-
-def refuse_late_adapters(_: Any) -> None:
-    """peft would size an adapter by one rank's shard, and nothing would sum its gradients.
-
-    It calls nothing of ours, so the check runs when it makes a module its child.
-    """
-    nn.modules.module.register_module_module_registration_hook(_refuse)
-
-
-def _refuse(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None or not from_peft(parent) or name in dict(parent.named_children()):
-        return
-    if any(isinstance(tensor, DTensor) for layer in filter(_is_ours, child.modules()) for tensor in layer.parameters()):
+def _refuse_tied_factors(config: Any) -> None:
+    if getattr(config, "target_modules_to_tie", None):
         raise ValueError(
-            "peft cannot adapt layers that are already sharded: call get_peft_model on the dense model (it may be on "
-            "the meta device), and then tp_triton.parallelize"
+            "ensure_weight_tying=True gives the head's adapter the memory of the embedding's, which sharding cannot "
+            "keep: leave it off, or train the embedding by modules_to_save or trainable_token_indices"
         )
+
+
+def _refuse_parameter(name: str) -> None:
+    raise ValueError(
+        f"{name} would have an adapter on a bare parameter, as experts and routers do, which cannot be sharded: "
+        "list only linear layers, such as attention's, in target_modules"
+    )
+
+
+def _require_adaptable(name: str, layer: nn.Module) -> None:
+    role = role_of(layer, replicated.Replicated)
+    if isinstance(layer, nn.MultiheadAttention) or (splits_of(layer) and not isinstance(layer, ShardedLayer)):
+        raise ValueError(f"{name} is a {type(layer).__name__}, which cannot have an adapter in a sharded model")
+    if role and role.summed_over:
+        raise ValueError(f"{name} cannot have an adapter, since each rank applies it to its own heads")
+    for option in ("sequence_parallel", "activation") if isinstance(layer, ShardedLayer) else ():
+        if value := getattr(layer, option, None):
+            raise ValueError(f"{name} cannot have an adapter, since it has {option}={value!r}")
+
+
+def _refuse_mixed(original: Any, wrapper: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    if _is_sharded(model):
+        raise ValueError("a sharded model cannot have mixed=True: only LoRA can be sharded")
+    original(wrapper, model, *args, **kwargs)
+
+
+def _refuse_by_hand(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Nothing would shard that adapter, or sum its gradients. In `_adapt_layer`, the base layer is a stand-in."""
+    if isinstance(layer.get_base_layer(), ShardedLayer):
+        raise ValueError(
+            "a sharded layer takes an adapter only from get_peft_model, add_adapter or inject_adapter_in_model"
+        )
+    original(layer, *args, **kwargs)
+
+
+# Adding an adapter
 
 
 def _is_ours(module: nn.Module) -> bool:
-    return hasattr(type(module), "tp_sharding") or any(
-        kind.__module__.startswith("tp_triton.") for kind in type(module).__mro__
-    )
+    return isinstance(module, ParallelModule) or vars(module).get("tp_sharding") is not None
+
+
+def _is_sharded(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(map(_is_ours, model.modules()))
+
+
+def _mesh_of(model: nn.Module) -> DeviceMesh | None:
+    if role := sharded_model(model):
+        return role.mesh
+    return next((module.mesh for module in model.modules() if isinstance(module, ParallelModule)), None)
+
+
+def _build(original: Any, wrapper: Any, model: Any, peft_config: Any, *args: Any, **kwargs: Any) -> None:
+    if not _is_sharded(model):
+        return original(wrapper, model, peft_config, *args, **kwargs)
+    _check_config(args[0] if args else kwargs.get("adapter_name", "default"), peft_config, is_late=True)
+    with _adapting(model):
+        original(wrapper, model, peft_config, *args, **kwargs)
+    if role := sharded_model(model):
+        add_role(wrapper, Model(role.mesh, False), Saves())
+
+
+def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    if not _is_sharded(model):
+        return original(tuner, model, adapter_name, *args, **kwargs)
+    _check_config(adapter_name, tuner.peft_config[adapter_name], is_late=True)
+    state.reshard(model)
+    _require_copyable(model, tuner.peft_config[adapter_name])
+    with _adapting(model):
+        original(tuner, model, adapter_name, *args, **kwargs)
+
+
+def _require_copyable(model: nn.Module, config: Any) -> None:
+    """A copy of one end of a stretch in which each rank draws its own dropout would not begin or end that stretch."""
+    tokens = config.trainable_token_indices
+    for name, module in model.named_modules():
+        if isinstance(tokens, dict) and name.endswith(tuple(tokens)):
+            adapters.require_vocabulary(name, compat.core_of(module))
+        is_saved = any(f".{name}".endswith(f".{key}") for key in config.modules_to_save or ())
+        if is_saved and (isinstance(module, RowParallelLinear) or role_of(module, BeginsOwnSeed)):
+            raise ValueError(
+                f"modules_to_save cannot copy {name}, which is one half of a sharded pair of layers: list the "
+                "attention module or the MLP that holds it"
+            )
+
+
+@contextmanager
+def _adapting(model: nn.Module) -> Iterator[None]:
+    """Shards what peft adds inside, also if it raises halfway. A collective."""
+    if _thread.adapting:  # peft may be putting each new parameter on the meta device until the outer call ends
+        yield
+        return
+    mesh = _mesh_of(model)
+    meet(mesh, "a new adapter")
+    before = [*model.modules(), *model.parameters()]  # alive, so that no new object has one's id
+    _thread.adapting = True
+    try:
+        yield
+    finally:
+        _thread.adapting = False
+        require_same_model(model, mesh, "an adapter")
+        _shard_new_parts(model, mesh, set(map(id, before)))
+
+
+def _shard_new_parts(model: nn.Module, mesh: DeviceMesh | None, settled: set[int]) -> None:
+    wrappers = [module for module in model.modules() if compat.is_wrapper(module) and _is_sharded(module)]
+    for wrapper in wrappers:
+        for copy in wrapper._modules.get("modules_to_save", {}).values():
+            if id(copy) not in settled and type(copy) is type(wrapper.original_module):  # as sharded as the original
+                state.leave_fsdp(copy, mesh)
+                settled |= set(map(id, (*copy.modules(), *copy.parameters())))
+    for wrapper in wrappers:
+        if all(id(part) in settled for part in (*wrapper.modules(), *wrapper.parameters())):
+            continue
+        core, options = compat.core_of(wrapper), Options()
+        if isinstance(core, ShardedLayer):
+            options = Options(core.chunks, reduce_dtype=core.reduce_dtype, dense_shapes=core.dense_shapes)
+        surgery = Surgery(wrapper, core.mesh if isinstance(core, ShardedLayer) else mesh, options, settled=settled)
+        adapters.shard(surgery)
+        surgery.lay_out()
+        linear.replace_dropouts(surgery)
+        replicated.replicate_the_rest(surgery)
+        surgery.carry_out()
+        settled |= set(map(id, (*wrapper.modules(), *wrapper.parameters())))
+    ParallelModule.changes += 1
+
+
+def _adapt_layer(
+    original: Any,
+    tuner: Any,
+    config: Any,
+    adapter: str,
+    target: Any,
+    name: str,
+    parent: Any,
+    current_key: str,
+    **rest: Any,
+) -> None:
+    """peft sees a dense layer, so one seed gives the dense model's adapter. Few starts need the weight's values."""
+    base = target.base_layer if compat.is_wrapper(target) and "base_layer" in target._modules else target
+    if not (_thread.adapting and _is_sharded(base)):
+        return original(tuner, config, adapter, target, name, parent, current_key, **rest)
+    if rest.get("parameter_name"):
+        _refuse_parameter(current_key)
+    _refuse_tied_factors(config)
+    _require_adaptable(current_key, base)
+    changes_weight = str(config.init_lora_weights).lower().startswith(_FROM_THE_WEIGHT)
+    with ExitStack() as stack:
+        if changes_weight or config.use_dora:
+            dense = stack.enter_context(gathered(base, keeps=lambda *_: not changes_weight))
+        else:
+            dense = stand_in(base, zeros)
+        if target is not base:
+            target.base_layer = dense
+        try:
+            original(tuner, config, adapter, dense if target is base else target, name, parent, current_key, **rest)
+        finally:
+            if (wrapper := getattr(parent, name)) is not base:
+                wrapper.base_layer = base
+
+
+def _combine(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> None:
+    if _is_sharded(tuner):
+        raise NotImplementedError(
+            "add_weighted_adapter does not work on a sharded model: combine the saved adapters in a model on one "
+            "process, and load the result with load_adapter"
+        )
+    original(tuner, *args, **kwargs)
+
+
+# Taking adapters off
+
+
+def _unload(original: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """peft tells whether a head is still tied by its address, which no DTensor has."""
+    if not _is_sharded(tuner):
+        return original(tuner, *args, **kwargs)
+    state.reshard(tuner)
+    was_tied = _is_tied(tuner.model)
+    model = original(tuner, *args, **kwargs)
+    if was_tied and model.config.tie_word_embeddings and not _is_tied(model):
+        model.config.tie_word_embeddings = False
+        warnings.warn("the head is no longer tied to the embedding, so tie_word_embeddings is now False", stacklevel=4)
+    return model
+
+
+def _is_tied(model: Any) -> bool:
+    if not (compat.is_pretrained(model) and getattr(model.config, "tie_word_embeddings", False)):
+        return False
+    weights = [getattr(compat.core_of(end), "weight", None) for end in linear.ends_of(model)]
+    return len(weights) == 2 and weights[0] is weights[1]

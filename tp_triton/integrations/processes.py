@@ -25,9 +25,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tp_triton.comm.agreement import wait_until
-
-PATIENCE_SECONDS = 60
 _ASKERS = (
     ("transformers.trainer", "Trainer"),
     ("accelerate.accelerator", "Accelerator"),
@@ -110,29 +107,6 @@ def _take_first_generators(group: dist.ProcessGroup | None, device: str) -> None
     dist.broadcast_object_list(states, group=group, group_src=0)
     for (_, put), state in zip(generators, states):
         put(state)
-
-
-def require_all_ranks(what: str) -> None:
-    """Before a collective that a dense script may leave to its main process, where it would wait for ever.
-
-    Only that rank counts the time, since it is also the one that others are often kept waiting by.
-    """
-    world: Any = dist.group.WORLD
-    store = dist.PrefixStore("tp_triton/saves", world.get_group_store())
-    if dist.get_rank():
-        store.add(str(dist.get_rank()), 1)
-        return
-    done = store.add("0", 0)
-
-    def absent() -> list[int]:
-        return [rank for rank in range(1, world.size()) if store.add(str(rank), 0) <= done]
-
-    if not wait_until(lambda: not absent(), PATIENCE_SECONDS):
-        raise RuntimeError(
-            f"ranks {absent()} did not call {what} within {PATIENCE_SECONDS} s of the first. Each holds a part of the "
-            "weights, so call it on every rank: only the first one writes."
-        )
-    store.add("0", 1)
 
 
 @cache

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from tp_triton.nn.state import dense_entries, shard_like, split_of, to_dense
@@ -18,6 +20,15 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def leave_fsdp(copy: nn.Module, mesh: DeviceMesh | None) -> None:
+    """FSDP2 does not know of a copy of one of its modules, and would not gather it. So each group holds all of it."""
+    for owner in copy.modules():
+        for name, shard in list(owner.named_parameters(recurse=False)):
+            if isinstance(shard, DTensor) and shard.device_mesh != mesh:
+                whole = split_of(owner, name).distribute(to_dense(shard, None), mesh)
+                setattr(owner, name, nn.Parameter(whole, shard.requires_grad))
 
 
 def dense_weights(model: nn.Module, keep: bool) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.utils.data import IterableDataset
 
+from tp_triton.comm.meeting import await_others
 from tp_triton.integrations import collectives, evaluation, layout, processes, state, trl
-from tp_triton.integrations.accelerator import count_groups
+from tp_triton.integrations.accelerator import count_groups, share_batches
 from tp_triton.integrations.patches import extend, sharded_model, wrap
 from tp_triton.integrations.resuming import Resumes
 from tp_triton.models.compat import is_pretrained
-from tp_triton.models.io.save import save_pretrained
-from tp_triton.models.model import SavedTogether
+from tp_triton.models.io.save import Saves
 from tp_triton.models.roles import role_of
 
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
@@ -74,11 +74,8 @@ class ShardedTrainer:
         layout.check_layout(accelerator, self.tp_mesh)
         if self.args.parallelism_config is not None:
             layout.check_config(self.args.parallelism_config, self.tp_ranks)
-        if self.tp_ranks > 1:
-            if accelerator.dataloader_config.dispatch_batches:
-                raise ValueError("dispatch_batches=True would cut a batch up among the ranks that must share it")
-            self.tp_would_dispatch = accelerator.dataloader_config.dispatch_batches is None
-            accelerator.dataloader_config.dispatch_batches = False  # or it is true for an iterable dataset
+        self.tp_would_dispatch = self.tp_ranks > 1 and accelerator.dataloader_config.dispatch_batches is None
+        share_batches(accelerator, self.tp_ranks)
         accelerator.tp_in_trainer = True
         count_groups(accelerator, self.tp_mesh)
 
@@ -106,7 +103,11 @@ class ShardedTrainer:
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         processes.share_generators(self.tp_mesh)
-        return super().train(*args, **kwargs)  # type: ignore[misc]
+        try:
+            return super().train(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            if self.tp_mesh:
+                self.accelerator.tp_stop_averaging()
 
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """Each step starts here. Code that only the first rank runs, such as a logger's, may have drawn numbers."""
@@ -163,12 +164,12 @@ class ShardedTrainer:
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A collective. The weights are gathered first, and the trainer then adds its tokenizer and arguments."""
         if self.tp_mesh and not _internal_call:
-            processes.require_all_ranks("trainer.save_model")
+            await_others(dist.group.WORLD, "trainer.save_model")
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         state.reshard(model)
-        if role_of(model, SavedTogether):
-            if self.tp_mesh or self.args.should_save:
-                save_pretrained(model, self.args.output_dir if output_dir is None else output_dir)
+        if role_of(model, Saves):
+            folder = self.args.output_dir if output_dir is None else output_dir
+            model.save_pretrained(folder, is_main_process=self.args.should_save)
             saved = state.answering(model, "save_pretrained", None)
         else:
             saved = state.answering(self.model, "state_dict", state.dense_weights(model, self.args.should_save))

@@ -1,8 +1,6 @@
 """What TRL's trainers need beyond seeing a group as one process: in these places they read or copy weights."""
 
-import copy
 import sys
-from contextlib import ExitStack
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,12 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tp_triton.integrations import generation_size, processes, state
-from tp_triton.integrations.patches import wrap
-from tp_triton.integrations.peft import ShardedLora
-from tp_triton.models.model import Model
+from tp_triton.integrations.patches import around
+from tp_triton.models import compat
+from tp_triton.models.from_pretrained import from_pretrained
+from tp_triton.models.io.stand_in import dense_class
+from tp_triton.models.model import Pretrained
 from tp_triton.models.roles import role_of
-from tp_triton.nn.state import shard_like, split_of, splits_by_id, to_dense
-from tp_triton.sharding import local
+from tp_triton.nn.state import shard_like, splits_by_id, splits_of, to_dense
+from tp_triton.sharding import Split, local
 
 _REFUSED = {
     "use_vllm": "vLLM would be sent one rank's shards as the weights. Leave it off, and the model generates itself.",
@@ -37,52 +37,27 @@ def adopt(trainer: Any, mesh: DeviceMesh) -> bool:
             raise ValueError(f"{option}=True does not work with a sharded model: {reason}")
     if mesh.size() > 1 and getattr(trainer.args, "steps_per_generation", None):
         generation_size.count_groups(trainer.args, mesh.size())
-    _gather_reference(trainer.model, mesh)
     for name in modules:
         _hash_shards_in(name)
     return True
 
 
-def watch_adapters(library: Any) -> None:
-    wrap(library.PeftModel, "add_adapter", _add_adapter)
+def watch_references(library: Any) -> None:
+    around(library, "create_model_from_path", _load_reference)
 
 
-def _add_adapter(original: Any, model: Any, adapter_name: str, peft_config: Any, *args: Any, **options: Any) -> None:
-    """TRL's frozen copy of the trained adapter. A sharded layer takes no new adapter, but can copy one that it has."""
-    is_reference = adapter_name == "ref" and role_of(model, Model) and processes.caller() is not None
-    if not (is_reference and _is_copy(peft_config, model.peft_config.get("default"))):
-        return original(model, adapter_name, peft_config, *args, **options)
-    state.reshard(model)
-    before = dict(model.named_parameters()).keys()
-    with ExitStack() as stack:
-        for layer in model.modules():
-            if role_of(layer, ShardedLora):
-                vars(layer)["update_layer"] = partial(_copy_adapter, layer)
-                stack.callback(delattr, layer, "update_layer")
-        original(model, adapter_name, peft_config, *args, **options)
-    model.tp_reference = [key for key, _ in model.named_parameters() if key not in before]
+def _load_reference(original: Any, model_id: str, architecture: Any = None, **keywords: Any) -> Any:
+    """A trainer loads its default reference from where its model came from. It is sharded as that model is."""
+    trainer = processes.caller()
+    model = compat.unwrapped(trainer.model) if getattr(trainer, "tp_mesh", None) and hasattr(trainer, "args") else None
+    if model is None or (role := role_of(model, Pretrained)) is None or model_id != model.config.name_or_path:
+        return original(model_id, architecture, **keywords)
 
+    def load(source: str, device_map: Any = None, **keywords: Any) -> Any:
+        return from_pretrained(source, role.mesh, model_class=kind, plan=role.plan, **options, **keywords)
 
-def _is_copy(config: Any, trained: Any) -> bool:
-    """TRL may change how the weights start, since it then overwrites them."""
-    start = {"init_lora_weights": True}
-    return trained is not None and vars(config) | start == vars(trained) | start
-
-
-def _copy_adapter(layer: nn.Module, name: str, *_: Any, **__: Any) -> None:
-    for by_adapter in (*vars(layer).values(), *layer.children()):
-        if isinstance(by_adapter, dict | nn.ModuleDict) and "default" in by_adapter:
-            by_adapter[name] = copy.deepcopy(by_adapter["default"])
-
-
-def _gather_reference(model: nn.Module, mesh: DeviceMesh) -> None:
-    """FSDP2 does not know of that copy, and would not gather it for a forward pass. So each group holds all of it."""
-    for name in vars(model).pop("tp_reference", ()):
-        path, _, key = name.rpartition(".")
-        owner, shard = model.get_submodule(path), model.get_parameter(name)
-        if isinstance(shard, DTensor) and shard.device_mesh != mesh:
-            whole = split_of(owner, key).distribute(to_dense(shard, None), mesh)
-            setattr(owner, key, nn.Parameter(whole, requires_grad=False))
+    kind, options = architecture or dense_class(model), role.options._replace(fused_loss=False)._asdict()
+    return original(model_id, SimpleNamespace(from_pretrained=load), **keywords)
 
 
 @cache
@@ -130,5 +105,11 @@ def _move_towards(model: nn.Module, reference: nn.Module, alpha: float) -> None:
     splits = splits_by_id(model)
     for name, target in reference.named_parameters():
         source, (path, _, key) = model.get_parameter(name), name.rpartition(".")
-        value = shard_like(to_dense(source, splits.get(id(source))), reference.get_submodule(path), key)
-        target.mul_(1.0 - alpha).add_(value, alpha=alpha)
+        owner, split = reference.get_submodule(path), splits.get(id(source))
+        if _layout(source, split) != _layout(target, splits_of(owner).get(key)):
+            source = shard_like(to_dense(source, split), owner, key)
+        target.mul_(1.0 - alpha).add_(source, alpha=alpha)
+
+
+def _layout(parameter: nn.Parameter, split: Split | None) -> Any:
+    return getattr(parameter, "device_mesh", None), getattr(parameter, "placements", None), split

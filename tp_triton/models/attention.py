@@ -198,7 +198,7 @@ def shard(surgery: Surgery, name: str, style: Attention) -> None:
         linear.replace(surgery, gate, partial(Projection, heads=units, head_dim=features // units))
     if style.latent:
         latent = linear.features(surgery, paths[-1])[0]
-        surgery.add(join(name, style.latent), SharedKey(latent, surgery.group))
+        surgery.add(linear.core_name(surgery, join(name, style.latent)), SharedKey(latent, surgery.group))
     for key in style.dropout:
         if isinstance(surgery.get(join(name, key)), nn.Dropout):
             surgery.kept.add(join(name, key))
@@ -535,7 +535,9 @@ class SharedKey(Role):
 
     @overrides("forward")
     def forward(self, module: nn.Module, dense: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        y = dense(*args, **kwargs)
+        return self.with_summed_key(dense(*args, **kwargs))
+
+    def with_summed_key(self, y: Tensor) -> Tensor:
         if not y.requires_grad:
             return y
         return torch.cat([y[..., : self.latent], pairs.sum_gradient(y[..., self.latent :], self.group)], -1)

@@ -12,6 +12,7 @@ ADDED_LATER = "smart_apply"  # a method that transformers gives its models when 
 RECORDING = "transformers.utils.output_capturing"  # for `output_attentions` and `output_hidden_states`
 REQUIRING_GRAD = "transformers.modeling_utils"  # `gradient_checkpointing_enable()` leaves one on the embedding
 FSDP = "torch.distributed.fsdp"
+_WRAPPED = {"ModulesToSaveWrapper": "original_module", "TrainableTokensWrapper": "token_adapter.base_layer"}
 
 
 def import_transformers() -> ModuleType:
@@ -65,6 +66,23 @@ def from_peft(module: nn.Module) -> bool:
 
 def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def is_wrapper(module: Any) -> bool:
+    """Whether it is one of peft's modules that hold a layer of the model and its adapters."""
+    return from_peft(module) and (hasattr(type(module), "lora_variants") or type(module).__name__ in _WRAPPED)
+
+
+def path_inside(module: Any) -> str:
+    """From such a wrapper to the model's own layer. Empty for any other module."""
+    if not is_wrapper(module):
+        return ""
+    path = _WRAPPED.get(type(module).__name__, "base_layer")
+    return f"{path}.{path_inside(module.get_submodule(path))}".rstrip(".")
+
+
+def core_of(module: Any) -> Any:
+    return module.get_submodule(path) if (path := path_inside(module)) else module
 
 
 def base_of(layer: Any) -> Any:

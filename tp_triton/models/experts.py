@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tp_triton.models import compat, hints
+from tp_triton.models import hints
 from tp_triton.models.mlp import FusedMLP
 from tp_triton.models.plan import Mixture, join, part_of
 from tp_triton.models.roles import Role, forward_with, overrides, role_of
@@ -72,8 +72,7 @@ def sum_once(surgery: Surgery, name: str, style: Mixture) -> None:
     """After the shared expert's own style. One with a bias on its output keeps its own sum."""
     shared = join(name, style.shared)
     rows = [layer for path, layer in surgery.layers.items() if path.startswith(f"{shared}.")]
-    adapted = any(map(compat.is_lora, surgery.get(shared).modules()))
-    if shared in surgery.fused and not adapted and all(getattr(layer, "bias", None) is None for layer in rows):
+    if shared in surgery.fused and all(getattr(layer, "bias", None) is None for layer in rows):
         surgery.add(name, SumsOnce(style, surgery.group))
 
 

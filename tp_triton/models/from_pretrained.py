@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from tp_triton.comm import world
 from tp_triton.comm.agreement import failing_together
 from tp_triton.comm.groups import locate
 from tp_triton.models.io.dense import read_model
@@ -16,7 +17,7 @@ from tp_triton.models.parallelize import parallelize
 
 def from_pretrained(
     source: str | os.PathLike[str],
-    mesh: DeviceMesh | None,
+    mesh: DeviceMesh | Literal["auto"] | None = "auto",
     *,
     model_class: type | None = None,
     adapter: str | os.PathLike[str] | None = None,
@@ -35,7 +36,9 @@ def from_pretrained(
 
     Args:
         source: A hub name or a folder, with a config and safetensors files, or with a LoRA adapter, or with both.
-        mesh: The one-dimensional mesh of the ranks that share the model, or None for the CPU of one process.
+        mesh: The one-dimensional mesh of the ranks that share the model, or None for the CPU of one process. "auto" is
+            all of torchrun's ranks, each on its own GPU, and starts the process group if need be. Without torchrun it
+            is one device.
         model_class: A model class or an auto class. By default it is the auto class for the first of the config's
             `architectures`, or for the task of an adapter that has a head of its own.
         adapter: A hub name or a folder with a trained LoRA adapter. The result is then a peft model, in which the
@@ -45,6 +48,9 @@ def from_pretrained(
             `output_loading_info=True` the result is the model and transformers' report. Those that place or quantize
             weights are refused.
     """
+    device = None
+    if isinstance(mesh, str) and mesh == "auto":
+        mesh, device = world.mesh(), world.device_type()
     locate(mesh)  # refuses what is not a mesh
     with failing_together(mesh, f"load {source}"):
         model, report = read_model(source, model_class, adapter, **keywords)
@@ -53,5 +59,5 @@ def from_pretrained(
         model, mesh, plan, chunks=chunks, sequence_parallel=sequence_parallel, reduce_dtype=reduce_dtype,
         fused_loss=fused_loss, dense_shapes=dense_shapes,
     )  # fmt: skip
-    fill(model, values, mesh, source, bar=mesh is None or mesh.get_rank() == 0)
+    fill(model, values, mesh, source, bar=mesh is None or mesh.get_rank() == 0, device=device)
     return model if report is None else (model, report)

@@ -25,7 +25,7 @@ from tp_triton.models.mlp import FusedMLP
 from tp_triton.models.norms import FusedNorm
 from tp_triton.models.plan import MLP, Attention, Layer, find, join, part_of
 from tp_triton.models.replicated import Replicated
-from tp_triton.models.roles import Role, overrides, role_of
+from tp_triton.models.roles import Role, dense_class_of, overrides, role_of
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.tracing import Number, arguments_of
 from tp_triton.nn import arguments
@@ -157,12 +157,7 @@ def make_block(
         tuple(key for key in head_norms if surgery.role(join(name, key), FusedNorm)),
         tuple(f"{join(layer.attention, key)}." for key in attention.others),
     )
-    unfit = None
-    for key, part in module.named_modules(remove_duplicate=False):
-        if key.rpartition(".")[0].endswith(".lora_dropout") and type(part) not in (nn.Dropout, nn.Identity):
-            unfit = f"{key} is a {type(part).__name__}"
-    if join(name, layer.mlp) not in surgery.fused:
-        unfit = f"{layer.mlp} does not run as one op"
+    unfit = None if join(name, layer.mlp) in surgery.fused else f"{layer.mlp} does not run as one op"
     scatters = surgery.options.sequence_parallel and in_stack
     if unfit and scatters:
         raise ValueError(f"sequence_parallel=True needs {name} to run as a block, but {unfit}")
@@ -214,7 +209,8 @@ class BlockLayer(Role):
     decision: Decision = field(default_factory=Decision)
 
     def finish(self, module: nn.Module) -> None:
-        self.kinds = {name: type(part) for name, part in module.named_modules(remove_duplicate=False) if name}
+        parts = module.named_modules(remove_duplicate=False)
+        self.kinds = {name: type(compat.base_of(part)) for name, part in parts if name and ".lora_" not in name}
 
     @overrides("forward")
     def forward(
@@ -262,7 +258,10 @@ class BlockLayer(Role):
             if f"{name}.".startswith(names.called):
                 continue
             called = (compat.RECORDING,) if name == self.shape.attention else ()
-            found.append(Part(name, part, (self.kinds[name],) if name in self.kinds else (), called=called))
+            kind = self.kinds.get(name.removesuffix(".base_layer"))
+            if compat.is_lora(part) and (reason := _adapter_obstacle(name, part)):
+                return parts, reason
+            found.append(Part(name, part, () if kind is None or compat.is_lora(part) else (kind,), called=called))
         leader = parts[_base_name(parts, names.out)]
         if reason := obstacle(found, leader):
             return parts, reason
@@ -346,6 +345,19 @@ def _same(x: Tensor) -> Tensor:
     return x
 
 
+def _adapter_obstacle(name: str, layer: Any) -> str | None:
+    """Why the adapters of peft's layer are not the plain LoRA that a block computes. They may come and go."""
+    for key, variant in layer.lora_variant.items():
+        return f"{name} has the adapter {key!r}, which is a {type(variant).__name__}"
+    for part in (*layer.lora_A.values(), *layer.lora_B.values()):
+        if not (isinstance(part, ShardedLayer) or (role_of(part, Replicated) and dense_class_of(part) is nn.Linear)):
+            return f"a factor of {name} has been replaced or wrapped by a {type(part).__name__}"
+    for part in layer.lora_dropout.values():
+        if type(part) not in (ModelDropout, nn.Identity):
+            return f"the dropout of an adapter of {name} is a {type(part).__name__}"
+    return None
+
+
 def _role(module: nn.Module, kind: type[Role]) -> Any:
     """One that the module is known to have."""
     return role_of(module, kind)
@@ -384,7 +396,7 @@ class _Steps:
     def adapters(self, name: str) -> list[str]:
         """The LoRA adapters that a call of that linear layer would apply."""
         layer = self.parts[name]
-        if _base_name(self.parts, name) == name or layer.disable_adapters:
+        if _base_name(self.parts, name) == name or layer.disable_adapters or layer.merged:
             return []
         return [key for key in layer.active_adapters if key in layer.lora_A]
 

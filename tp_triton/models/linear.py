@@ -1,4 +1,4 @@
-"""A model's linear layers, with their LoRA factors, and its embeddings and dropout. Ours take their place."""
+"""A model's linear layers, its embeddings and its dropout. Ours take their place."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from tp_triton.models import compat, hints
 from tp_triton.models.compat import is_conv1d
+from tp_triton.models.plan import join
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.tracing import arguments_of, trace
 from tp_triton.nn.dropout import Dropout
@@ -61,7 +62,7 @@ def features_of(layer: Any) -> tuple[int, int] | None:
 
 def features(surgery: Surgery, name: str) -> tuple[int, int]:
     """`features_of` a layer that is to be sharded."""
-    layer = compat.base_of(surgery.get(name))
+    layer = compat.core_of(surgery.get(name))
     if (found := features_of(layer)) is None:
         require(name, layer, nn.Linear)
     held = {key for key, _ in (*layer.named_parameters(), *layer.named_buffers())}
@@ -72,20 +73,15 @@ def features(surgery: Surgery, name: str) -> tuple[int, int]:
 
 
 def replace(surgery: Surgery, name: str, make: Callable[..., nn.Module], row: bool = False) -> str:
-    """`make` takes the features of the side that is not split, which for a LoRA factor is its rank.
+    """`make` takes the features of the side that is not split. Returns the name of the layer inside peft's wrapper."""
+    path = core_name(surgery, name)
+    whole, bias = features(surgery, path)[row], surgery.get(path).bias is not None
+    surgery.replace(path, make(whole, bias=bias, device="meta", mesh=surgery.mesh))
+    return path
 
-    Returns the name of the layer itself, which peft may have wrapped.
-    """
-    layer, names = surgery.get(name), [name]
-    if compat.is_lora(layer):
-        names = [f"{name}.base_layer", *(f"{name}.lora_{'A' if row else 'B'}.{key}" for key in layer.lora_A)]
-        for key, dropout in layer.lora_dropout.items():
-            if row and type(dropout) is nn.Dropout:
-                shard_dropout(surgery, f"{name}.lora_dropout.{key}")
-    for path in names:
-        whole, bias = features(surgery, path)[row], surgery.get(path).bias is not None
-        surgery.replace(path, make(whole, bias=bias, device="meta", mesh=surgery.mesh))
-    return names[0]
+
+def core_name(surgery: Surgery, name: str) -> str:
+    return join(name, compat.path_inside(surgery.get(name)))
 
 
 def column(surgery: Surgery, name: str, kind: type = ColumnParallelLinear, **options: Any) -> str:
@@ -108,7 +104,7 @@ def shard_dropout(surgery: Surgery, name: str) -> None:
 
 
 def embedding(surgery: Surgery, name: str) -> None:
-    module = surgery.get(name)
+    module = surgery.get(name := core_name(surgery, name))
     make: Callable[..., nn.Module] = VocabParallelEmbedding
     if (scale := scale_of(module)) is not None:
         make = partial(ScaledEmbedding, scale=scale, rounds=isinstance(getattr(module, "embed_scale", None), Tensor))
@@ -127,27 +123,31 @@ def scale_of(module: nn.Module) -> float | None:
 
 def replace_dropouts(surgery: Surgery) -> None:
     """Those that no style has claimed act on whole activations, so all ranks need one mask."""
-    for name, module in surgery.model.named_modules(remove_duplicate=False):
+    for name, module in surgery.modules():
         if type(module) is nn.Dropout and name not in surgery.layers and name not in surgery.kept:
             surgery.replace(name, ModelDropout(module.p, mesh=surgery.mesh))
 
 
-def vocabulary_of(model: Any) -> Iterator[tuple[str, nn.Module, str]]:
-    """A Hugging Face model's token embedding, its head, and what is tied to them, each with its name and style."""
+def ends_of(model: Any) -> list[nn.Module]:
+    """A Hugging Face model's token embedding and its head, if it has them."""
     try:
         ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     except (NotImplementedError, AttributeError):
-        return
-    wrapped = [end for end in ends if compat.from_peft(end) and not _end_style(end)]  # which stays whole
-    ends = [end for end in ends if isinstance(end, nn.Module) and _end_style(end)]
+        return []
+    return [end for end in ends if isinstance(end, nn.Module)]
+
+
+def vocabulary_of(model: Any) -> Iterator[tuple[str, nn.Module, str]]:
+    """Those two, and what is tied to them, each with its name and style. peft may have wrapped any of them."""
+    ends = [end for end in map(compat.core_of, ends_of(model)) if _end_style(end)]
     held = {id(parameter) for end in ends for parameter in end.parameters(recurse=False)}
-    if any(id(parameter) in held for end in wrapped for parameter in end.parameters()):
-        return
+    found: list[str] = []
     for name, module in model.named_modules(remove_duplicate=False):
-        tied = {id(parameter) for parameter in module.parameters(recurse=False)} & held
-        wraps = any(module is end for end in ends)
-        if (tied or wraps) and not name.endswith(".base_layer"):
-            yield name, module, _end_style(module) or "alias"
+        core = compat.core_of(module)
+        if held & set(map(id, core.parameters(recurse=False))) and not name.startswith(tuple(found)):
+            if core is not module:
+                found.append(f"{name}.")
+            yield name, core, _end_style(core) or "alias"
 
 
 def _end_style(module: nn.Module) -> str | None:

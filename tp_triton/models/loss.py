@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -40,10 +41,12 @@ def fuse(surgery: Surgery, name: str, logits: Logits) -> None:
     if not compat.has_causal_loss(model):
         raise ValueError(f"fused_loss=True stands for transformers' ForCausalLMLoss, not for {model.loss_function}")
     key = next(key for key, child in model.named_children() if child is model.get_output_embeddings())
-    if join(name, key) not in surgery.layers:
-        raise ValueError(f"fused_loss=True needs a plain head, but {join(name, key)} has an adapter")
-    ours: Any = surgery.layers[join(name, key)]
-    ours.__class__, ours.chunks = LossHead, None  # its chunks bound the logits' memory
+    head = join(name, key)
+    if compat.path_inside(surgery.get(head)).endswith("base_layer"):
+        raise ValueError(f"fused_loss=True needs a plain head, but {head} has an adapter")
+    for path, ours in surgery.layers.items():
+        if f"{path}.".startswith(f"{head}."):  # with its copies in peft's `modules_to_save`
+            ours.__class__, vars(ours)["chunks"] = LossHead, None  # its chunks bound the logits' memory
     surgery.add(name, FusedLoss(surgery.group, key, list(arguments_of(model)).index("labels"), logits))
 
 
@@ -78,6 +81,14 @@ class FusedLoss(Role):
 
     def _obstacle(self, model: Any) -> str | None:
         head = getattr(model, self.head)
+        if compat.path_inside(head) == "original_module":  # peft passes the keywords on to the copy that is active
+            heads = [head.original_module, *head.modules_to_save.values()]
+            return obstacle([Part(self.head, head)], None) or next(
+                filter(None, map(partial(self._unfit, model), heads)), None
+            )
+        return self._unfit(model, head)
+
+    def _unfit(self, model: Any, head: Any) -> str | None:
         if not isinstance(head, LossHead):
             return f"{self.head} has been replaced or wrapped by a {type(head).__name__}"
         if not compat.has_causal_loss(model):

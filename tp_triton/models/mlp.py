@@ -14,7 +14,7 @@ from torch.fx import Node
 from tp_triton.compute.fallback import activate
 from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import cdiv
-from tp_triton.models import hints, linear, randomness, replicated, tracing
+from tp_triton.models import compat, hints, linear, randomness, replicated, tracing
 from tp_triton.models.linear import features_of
 from tp_triton.models.norms import add_and_normalise, branch_end
 from tp_triton.models.plan import MLP, BertMLP, find, join, matches, part_of
@@ -290,7 +290,7 @@ class FusedMLP(Role):
 
     def finish(self, module: nn.Module) -> None:
         names = filter(None, (self.style.first, self.style.up, self.style.out))
-        self.kinds = {name: type(find(module, name)) for name in names}
+        self.kinds = {name: type(compat.core_of(find(module, name))) for name in names}
 
     def has_activation(self, module: nn.Module) -> bool:
         """Whether that is still the one which the epilogue computes."""

@@ -1,7 +1,7 @@
 """What `parallelize` adds to a model as a whole, and to the Hugging Face and peft models inside it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NoReturn
 
@@ -15,7 +15,8 @@ from tp_triton.models import compat, hints
 from tp_triton.models.generation import Generates
 from tp_triton.models.initialising import InitialisesAsDense, KeepsBuffers, without_modules
 from tp_triton.models.layer import Batch, BlockLayer
-from tp_triton.models.plan import find
+from tp_triton.models.plan import Options, find
+from tp_triton.models.resizing import Resizes
 from tp_triton.models.roles import Role, overrides, role_of
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.tracing import arguments_of
@@ -26,7 +27,7 @@ from tp_triton.nn.state import restore_transposed_entries, splits_of
 from tp_triton.ops.inputs import compare_anew, compare_inputs, one_thread, tensors_among
 
 
-def apply(surgery: Surgery, whole: dict[str, dict[str, str]]) -> None:
+def apply(surgery: Surgery, whole: dict[str, dict[str, str]], plan: Any) -> None:
     """Last, so that these roles are the outermost. `whole` says, by model, why each of its parts is not sharded."""
     compare_anew(surgery.group)
     root, around = compat.unwrapped(surgery.model), compat.pretrained_around(surgery.model)
@@ -40,9 +41,10 @@ def apply(surgery: Surgery, whole: dict[str, dict[str, str]]) -> None:
         roles: list[Role] = []
         if known := compat.is_pretrained(module):
             names = [key for key, _ in module.named_parameters(remove_duplicate=False)]
-            roles += [Pretrained(surgery.mesh, transposes, names, whole.get(name, {})), InitialisesAsDense()]
+            own = Pretrained(surgery.mesh, transposes, names, whole.get(name, {}), plan, surgery.options)
+            roles += [own, InitialisesAsDense(), Resizes()]
         elif compat.unwrapped(module) is not module:
-            roles.append(SavedTogether(surgery.mesh, False))
+            roles.append(Model(surgery.mesh, False))
         elif module is root or not name:
             roles.append(Model(surgery.mesh, transposes))
         if module._non_persistent_buffers_set and name not in surgery.layers and (model := around.get(name)):
@@ -78,27 +80,12 @@ def _refuse(what: str, remedy: str) -> NoReturn:
     raise NotImplementedError(f"{what} does not work on a sharded model: {remedy}")
 
 
-class SavedTogether(Model):
-    """A Hugging Face or peft model, whose own `save_pretrained` would write shards, or wait for other ranks."""
-
-    @overrides("save_pretrained")
-    def save(self, /, *args: Any, **kwargs: Any) -> None:
-        _refuse("save_pretrained", "call tp_triton.save_pretrained(model, folder) on every rank")
-
-    @overrides("push_to_hub")
-    def push(self, /, *args: Any, **kwargs: Any) -> None:
-        """Refused before it makes a repository that it could not fill."""
-        _refuse("push_to_hub", "call tp_triton.save_pretrained(model, folder), and upload that folder")
-
-
 @dataclass(eq=False)
-class Pretrained(SavedTogether):
+class Pretrained(Model):
     parameters: list[str]  # those that it had, to tell a whole model from a pipeline's stage
-    whole: dict[str, str] = field(default_factory=dict)  # for a module, why it is not sharded
-
-    @overrides("resize_token_embeddings")
-    def resize(self, /, *args: Any, **kwargs: Any) -> None:
-        _refuse("resize_token_embeddings", "call it before parallelize")
+    whole: dict[str, str]  # for a module, why it is not sharded
+    plan: Any  # with which, and with these options, a second copy of it can be sharded alike
+    options: Options
 
 
 class BatchesTogether(Role):

@@ -65,7 +65,7 @@ def shard_by_plan(
     require_dense(model)
     styles, automatic = _styles(model, plan)
     recipes = {name: _recipe(model.get_submodule(name), mesh, options) for name in automatic}
-    shard(model, mesh, styles, recipes, options, checks_plan)
+    shard(model, mesh, styles, recipes, options, checks_plan, plan)
     return model
 
 

@@ -100,7 +100,7 @@ def parts_of(model: Any) -> list[Part]:
             if shape := alike.read(module, repr(given), partial(layer.shape_of, module, *given)):
                 parts.append(Part("layer", name, [shape], outline_of(module, alike.outlines)))
     for name, module, style in linear.vocabulary_of(model):
-        parts.append(Part("vocabulary", name, [style], (dense_class_of(compat.base_of(module)),)))
+        parts.append(Part("vocabulary", name, [style], (dense_class_of(module),)))
     return sorted(parts, key=lambda part: KINDS.index(part.kind))
 
 

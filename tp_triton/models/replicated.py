@@ -150,13 +150,13 @@ def use_heads(surgery: Surgery, parameter: str, heads: HeadSlice) -> None:
 def replicate_the_rest(surgery: Surgery) -> None:
     """After the styles. The role goes round the module's others, since they may run the dense forward themselves."""
     readers = {join(name, key): read for name in surgery.proved for key, read in _readers(surgery.get(name)).items()}
-    for name, module in surgery.model.named_modules(remove_duplicate=False):
+    for name, module in surgery.modules():
         if name in surgery.layers or name in surgery.kept or name in surgery.in_place:
             continue
         reads = tuple(key for key in readers.get(name, ()) if join(name, key) not in surgery.layers)
         if reads or (name not in surgery.aliases and _holds_parameters(module)):
             role = replicate(surgery, name)
-            role.reads = reads
+            role.reads += reads
             surgery.add(name, role)
 
 

@@ -49,18 +49,24 @@ class MissingMethodError(RuntimeError):
     """A library is not the one that we were written for."""
 
 
-def require_methods(kind: type, names: Iterable[str]) -> None:
+def require_methods(kind: Any, names: Iterable[str]) -> None:
     """An override of a method that a library has dropped or renamed would never be called."""
     if missing := [name for name in names if not hasattr(kind, name)]:
+        owner = f"{kind.__module__}.{kind.__name__}" if isinstance(kind, type) else kind.__name__
         raise MissingMethodError(
-            f"{kind.__module__}.{kind.__name__} has no {missing[0]}, which tp-triton overrides for a sharded model: "
+            f"{owner} has no {missing[0]}, which tp-triton overrides for a sharded model: "
             "install a release of that library which this tp-triton supports"
         )
 
 
-def install(module: nn.Module, roles: list[Role]) -> None:
-    dense = dense_class_of(module)
-    module.__class__ = _subclass(dense, tuple(map(type, roles)))
+def add_role(module: nn.Module, *added: Role) -> None:
+    """They go round those that the module has. One of a kind that it has already takes that one's place."""
+    sharding = vars(module).get("tp_sharding")
+    earlier = [] if sharding is None else sharding.roles
+    roles = list({type(role): role for role in (*earlier, *added)}.values())
+    dense = dense_class_of(module) if sharding is None else sharding.dense_class
+    if len(roles) > len(earlier):  # FSDP2's subclass of ours would be lost
+        module.__class__ = _subclass(dense, tuple(map(type, roles)))
     vars(module)["tp_sharding"] = Sharding(dense, roles)
 
 

@@ -1,12 +1,14 @@
 """From styles and recipes to a checked list of changes, and then the changes."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.models import attention, experts, layer, linear, loss, mlp, multihead, norms, randomness, replicated
 from tp_triton.models import model as whole_model
+from tp_triton.models.io import save
 from tp_triton.models.plan import MLP, Attention, Mixture, Options, Style, join
 from tp_triton.models.recognise import Recipe
 from tp_triton.models.surgery import Surgery
@@ -32,17 +34,18 @@ def shard(
     recipes: dict[str, Recipe],
     options: Options,
     checks_plan: bool = True,
+    plan: Any = None,
 ) -> None:
-    """Both dicts are by the names of `model`'s modules."""
+    """Both dicts are by the names of `model`'s modules. `plan` is the caller's, from which they came."""
     surgery, styles = Surgery(model, mesh, options, list(recipes), checks_plan), dict(styles)
-    for integration in INTEGRATIONS:
-        integration(surgery)
     for name, recipe in recipes.items():
         for key, style in recipe.styles.items():
             if styles.setdefault(path := join(name, key), style) != style:
                 raise ValueError(f"the plan gives {path} two styles: {styles[path]} and {style}")
     for name, style in sorted(styles.items(), key=lambda item: isinstance(item[1], Mixture)):
         _apply_style(surgery, name, style)
+    for integration in INTEGRATIONS:
+        integration(surgery)
     surgery.lay_out()
     asked = [option for option in ("sequence_parallel", "fused_loss") if getattr(options, option)]
     if asked and not recipes:
@@ -55,7 +58,8 @@ def shard(
     linear.replace_dropouts(surgery)
     replicated.replicate_the_rest(surgery)
     randomness.apply(surgery)
-    whole_model.apply(surgery, {name: recipe.whole for name, recipe in recipes.items()})
+    whole_model.apply(surgery, {name: recipe.whole for name, recipe in recipes.items()}, plan)
+    save.apply(surgery)
     surgery.carry_out()
 
 

@@ -1,5 +1,6 @@
 """A list of changes to a model. It is drawn up and checked whole, and only then carried out."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -32,9 +33,19 @@ class Surgery:
     """Everything is by the names of the dense model's modules."""
 
     def __init__(
-        self, model: nn.Module, mesh: DeviceMesh | None, options: Options, proved: list[str], checks_plan: bool
+        self,
+        model: nn.Module,
+        mesh: DeviceMesh | None,
+        options: Options,
+        proved: Collection[str] = (),
+        checks_plan: bool = True,
+        settled: Collection[int] = (),
     ) -> None:
-        """`proved` are the Hugging Face models that are held to the dense one."""
+        """`proved` are the Hugging Face models that are held to the dense one.
+
+        `settled` are the ids of the modules and parameters that are sharded already, if the others were added later.
+        """
+        self.settled = settled
         self.checks_plan = checks_plan  # against the model's code. `verify` lets a wrong one through, to diagnose it.
         self.model, self.mesh, self.options, self.proved = model, mesh, options, proved
         self.group, self.ranks, self.rank = locate(mesh)
@@ -53,6 +64,13 @@ class Surgery:
             return find(self.model, path) if path else self.model
         except AttributeError:
             raise ValueError(f"the plan names {path}, which the model does not have") from None
+
+    def is_settled(self, part: nn.Module | nn.Parameter) -> bool:
+        return id(part) in self.settled
+
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        """Those that are still dense, under each of their names."""
+        return [pair for pair in self.model.named_modules(remove_duplicate=False) if not self.is_settled(pair[1])]
 
     def is_proved(self, name: str) -> bool:
         return any(not model or name.startswith(f"{model}.") for model in self.proved)
@@ -120,6 +138,8 @@ class Surgery:
         found: dict[int, tuple[str, Split]] = {}
         for path, parameter in self.model.named_parameters(remove_duplicate=False):
             owner, _, name = path.rpartition(".")
+            if self.is_settled(parameter):
+                continue
             if owner in self.aliases:
                 own = Split(tuple(parameter.shape))
                 found[id(parameter)] = found.get(id(parameter), ("", own))
@@ -149,14 +169,14 @@ class Surgery:
             target = self.layers.get(name, module)
             for key, dense in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if id(dense) not in made:
-                    made[id(dense)] = self._distribute(dense, splits[id(dense)])
+                    made[id(dense)] = dense if self.is_settled(dense) else self._distribute(dense, splits[id(dense)])
                 setattr(target, key, made[id(dense)])
                 remember(dense, target, key)
             done.add(id(target))
             if target is not module:
                 self.model.set_submodule(name, target)
                 continue
-            if list(module.parameters(recurse=False)):
+            if list(module.parameters(recurse=False)) and not self.is_settled(module):
                 module.register_load_state_dict_pre_hook(shard_dense_entries)
             for key, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
                 if self.mesh and not buffer.is_meta:
@@ -170,7 +190,7 @@ class Surgery:
         for name, added in self.roles.items():
             by_module.setdefault(self.model.get_submodule(name), {}).update({type(role): role for role in added})
         for module, own in by_module.items():
-            roles.install(module, list(own.values()))
+            roles.add_role(module, *own.values())
         for module, own in by_module.items():
             for role in own.values():
                 role.finish(module)

@@ -55,8 +55,15 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
         super().__init__(mesh, sequence_parallel=sequence_parallel)
         self.num_embeddings, self.embedding_dim = int(num_embeddings), int(embedding_dim)
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.first_id = span(num_embeddings, self.ranks, self.rank).start
-        self._create({"weight": Split((self.num_embeddings, self.embedding_dim), 0)}, device, dtype)
+        self._create(self._splits(), device, dtype)
+
+    def _splits(self) -> dict[str, Split]:
+        return {"weight": Split((self.num_embeddings, self.embedding_dim), 0)}
+
+    @property
+    def first_id(self) -> int:
+        """Of those whose rows this rank holds."""
+        return span(self.num_embeddings, self.ranks, self.rank).start
 
     def _dense(self, device: Device, dtype: torch.dtype | None) -> nn.Module:
         return nn.Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, device=device, dtype=dtype)
@@ -84,9 +91,10 @@ class VocabParallelEmbedding(ShardedLayer, nn.Embedding):
         if scattered:
             check_sequence(input.shape[-1] if input.dim() else 1, self.ranks)
         check_ids(input, (input >= 0) & (input < self.num_embeddings), "token id", self.num_embeddings)
-        rows, held = input - self.first_id, weight.shape[0]
+        first = self.first_id
+        rows, held = input - first, weight.shape[0]
         mine = (rows >= 0) & (rows < held)
-        padding = -1 if self.padding_idx is None else self.padding_idx - self.first_id
+        padding = -1 if self.padding_idx is None else self.padding_idx - first
         table = weight if held else F.pad(weight, (0, 0, 0, 1))  # an empty shard stays in the graph
         found = F.embedding(torch.where(mine, rows, 0), table, padding if 0 <= padding < held else None)
         partial = torch.where(mine[..., None], found, 0)

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -67,17 +66,9 @@ def test_an_interrupted_save_leaves_the_previous_one_whole(mesh, fault, tmp_path
     wait(mesh)
     files = set(os.listdir(tmp_path))
 
-    def half_written(tensors, name, **_):
-        Path(name).write_bytes(b"cut")
-        raise OSError("no space left")
-
-    patch = (
-        ("transformers.modeling_utils.safe_save_file", half_written)
-        if fault == "write"
-        else ("os.replace", mock.Mock(side_effect=OSError("no space left")))
-    )
+    patch = "tp_triton.models.io.shards.Writer.add" if fault == "write" else "os.replace"
     wait(mesh)
-    with mock.patch(*patch), pytest.raises(OSError, match="no space left"):
+    with mock.patch(patch, side_effect=OSError("no space left")), pytest.raises(OSError, match="no space left"):
         tp.save_pretrained(newer, tmp_path)
     assert set(os.listdir(tmp_path)) == files
     assert_equal(type(older).from_pretrained(tmp_path).to(DEVICE).state_dict(), older.state_dict())

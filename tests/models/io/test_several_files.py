@@ -14,7 +14,7 @@ import tp_triton as tp
 from tests.support.helpers import assert_equal
 from tests.support.models import PLANS, as_loaded, build, build_for_plan, grid, pair, save_dense, wait
 from tests.support.ranks import DEVICE
-from tp_triton.models.io import save
+from tp_triton.models.io import dense_state, shards
 
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.fallback
@@ -43,12 +43,12 @@ def test_several_files_hold_what_transformers_would_write(mesh, family, tmp_path
     assert (tmp_path / "ours/config.json").read_text() == (tmp_path / "theirs/config.json").read_text()
 
 
-def test_no_rank_holds_more_than_one_file(mesh, tmp_path):
+def test_no_rank_holds_more_than_one_batch_of_a_file(mesh, tmp_path):
     (ours, dense), alive, held, to_dense = (
         pair(mesh, "qwen2", num_hidden_layers=6),
         weakref.WeakSet(),
         [],
-        save.to_dense,
+        dense_state.to_dense,
     )
 
     def watched(*arguments):
@@ -57,8 +57,9 @@ def test_no_rank_holds_more_than_one_file(mesh, tmp_path):
         held.append(sum(storage.nbytes() for storage in alive))
         return whole
 
-    with mock.patch.object(save, "to_dense", watched):
-        tp.save_pretrained(ours, tmp_path, max_shard_size="25kB")
+    with mock.patch.object(dense_state, "to_dense", watched), mock.patch.object(shards, "BYTES_A_BATCH", 25_000):
+        ours.save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
     assert 16_000 < max(held) <= 25_000 < tp.sharding_report(ours).dense_nbytes / 7
     assert_equal(reloaded(dense, tmp_path), dict(dense.state_dict()))
 
@@ -96,19 +97,19 @@ def test_each_layout_takes_the_place_of_the_one_before(tmp_path):
 
 @pytest.mark.ranks(4)
 def test_a_disk_that_fills_at_the_second_file_fails_every_rank_under_fsdp2(mesh, tmp_path):
-    whole, older, write = grid("dp", "tp"), build("llama"), safetensors.save_file
+    whole, older, write = grid("dp", "tp"), build("llama"), shards.Writer.begin
     ours, dense = pair(whole["tp"], "llama")
     fully_shard(ours, mesh=whole["dp"])
     save_dense(older, tmp_path, mesh)
     files = set(os.listdir(tmp_path))
     wait(mesh)
 
-    def filling(tensors, path, **options):
-        if "00002-of" in path.name:
+    def filling(writer, file, batches):
+        if "00002-of" in file:
             raise OSError("no space left")
-        write(tensors, path, **options)
+        write(writer, file, batches)
 
-    with mock.patch.object(safetensors, "save_file", filling), pytest.raises(OSError, match="no space left"):
+    with mock.patch.object(shards.Writer, "begin", filling), pytest.raises(OSError, match="no space left"):
         tp.save_pretrained(ours, tmp_path, max_shard_size="20kB")
     wait(mesh)
     assert set(os.listdir(tmp_path)) == files

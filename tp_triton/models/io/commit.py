@@ -7,14 +7,14 @@ Taking the config or the weights away would not do: transformers falls back on a
 import errno
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tp_triton.models.io.files import INDEX, WEIGHTS
-
+_OF_MODEL = re.compile(r"model(\..+?)?(?:-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index(\..+)?\.json")
 _CONFIGS = ("config.json", "adapter_config.json")
 _LOCK = ".saving-lock"
 _NOTE = """A save into this folder was interrupted, so it holds no checkpoint now. Saving again mends it.
@@ -30,8 +30,9 @@ def commit(staged: Path, folder: Path) -> None:
     for name in names:
         _sync(staged / name)
     with _locked(folder / _LOCK):  # replicas of a model may all be saving here
-        patterns = (WEIGHTS, INDEX, "model-?????-of-?????.safetensors") if {WEIGHTS, INDEX} & set(names) else ()
-        weights = [path.name for pattern in patterns for path in folder.glob(pattern)]
+        variants = {_variant_of(name) for name in names} - {None}
+        weights = [name for name in os.listdir(folder) if _variant_of(name) in variants]
+        weights.sort(key=lambda name: ("-of-" in name, name))  # those that a loader looks for come first
         changed = [name for name in names if _is_weights(name) or not _same(staged / name, folder / name)]
         if set(weights) - set(names) or len(changed) > 1:
             _exchange(staged, folder, names, weights)
@@ -74,13 +75,18 @@ def _exchange(staged: Path, folder: Path, names: list[str], weights: list[str]) 
     shutil.rmtree(previous)
 
 
+def _variant_of(name: str) -> str | None:
+    """Such as ".fp16", or an empty string, for a model's file of weights or its index. None for any other file."""
+    return (found[1] or found[2] or "") if (found := _OF_MODEL.fullmatch(name)) else None
+
+
 def _is_weights(name: str) -> bool:
     return name.endswith(".safetensors")
 
 
 def _arrival(name: str) -> tuple[bool, bool]:
     """An index comes after the files that it lists."""
-    return name == INDEX, _is_weights(name)
+    return name.startswith("model.safetensors.index"), _is_weights(name)
 
 
 def _same(new: Path, old: Path) -> bool:

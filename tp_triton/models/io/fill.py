@@ -43,10 +43,18 @@ def take_values(model: nn.Module) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def fill(model: nn.Module, values: dict[str, Tensor], mesh: DeviceMesh | None, source: Any, bar: bool = False) -> None:
+def fill(
+    model: nn.Module,
+    values: dict[str, Tensor],
+    mesh: DeviceMesh | None,
+    source: Any,
+    bar: bool = False,
+    device: str | None = None,
+) -> None:
     """Gives the named tensors their dense `values`, and empties that dict. A collective.
 
-    A misfit raises before the model is touched. `bar` shows the progress.
+    A misfit raises before the model is touched. `bar` shows the progress. With no mesh, tensors that are on the meta
+    device go to `device`, or to the CPU.
     """
     with failing_together(mesh, f"load {source}"):
         steps = _steps(model, values, source)
@@ -57,7 +65,7 @@ def fill(model: nn.Module, values: dict[str, Tensor], mesh: DeviceMesh | None, s
         turns = range(len(steps))
         steps.reverse()
         for _ in import_transformers().logging.tqdm(turns, desc="Loading shards") if bar else turns:
-            sample = _carry_out(model, steps.pop(), mesh.device_type if mesh else "cpu")
+            sample = _carry_out(model, steps.pop(), mesh.device_type if mesh else device or "cpu")
             checksum = zlib.crc32(repr(sample).encode(), checksum)
     if (
         mesh and len(set(exchange_over(mesh.get_all_groups(), checksum, "the load"))) > 1

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -139,8 +140,8 @@ def _require_same_adapter(root: nn.Module, dense: nn.Module, source: Any) -> Non
     for adapter in getattr(dense, "peft_config", ()):
         if _adapter_outline(root, adapter) != _adapter_outline(dense, adapter):
             raise ValueError(
-                f"{source} holds an adapter that the model lacks, or has with other settings, and a sharded model "
-                "cannot take another: call tp_triton.from_pretrained(source, mesh)"
+                f"{source} holds an adapter that the model lacks, or has with other settings: "
+                "call tp_triton.from_pretrained(source, mesh), or the model's load_adapter"
             )
 
 
@@ -151,6 +152,10 @@ def _matched(root: Any, saved: dict[str, Tensor], stored: dict[str, Tensor], sou
     missing: dict[int, str] = {}
     for name, tensor in saved.items():
         value, adapter = stored.get(own_name(name)), adapter_of(name)
+        if value is None and adapter and re.search(r"\.(lora_(embedding|magnitude)|trainable_tokens)_", name):
+            if tensor.is_meta or local(tensor).isnan().any():
+                raise ValueError(f"{name} cannot be initialised on the meta device: add the adapter after loading")
+            continue
         if value is None and adapter and ".lora_" in name:
             if name not in values:
                 values |= _new_factors(root, name.rpartition(".lora_")[0], adapter)

@@ -1,7 +1,13 @@
-"""A checkpoint in several files, which are planned from the shapes alone and then written one at a time."""
+"""A checkpoint's files of weights. They are planned from the shapes alone, and filled a few tensors at a time.
+
+safetensors' own writer needs all of a file's tensors in memory, and one file may hold the whole model.
+"""
 
 import json
 import re
+import struct
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +15,46 @@ import torch
 from torch import Tensor
 
 from tp_triton.models.io.conversion import rules_for_saving, with_dense_shapes
-from tp_triton.models.io.files import INDEX
+from tp_triton.models.io.deferred import deferred
+
+BYTES_A_BATCH = 2**24
+Batch = list[str]  # the model's names for tensors that are gathered and converted together
 
 
-def plan_files(model: Any, outline: dict[str, Tensor], max_shard_size: int | str) -> dict[str, list[str]]:
-    """The model's names for the tensors of each file. `outline` is the dense state dict, on the meta device."""
+def plan_files(
+    model: Any, outline: dict[str, Tensor], max_shard_size: int | str, variant: str | None
+) -> dict[str, list[Batch]]:
+    """`outline` is the dense state dict, on the meta device."""
     from huggingface_hub import split_state_dict_into_shards_factory
     from transformers.core_model_loading import WeightConverter, rename_source_key
+
+    def size_of(names: list[str]) -> int:
+        return sum(outline[name].nbytes for name in names)
+
+    def batches(keys: list[str]) -> Iterator[Batch]:
+        batch: Batch = []
+        nbytes = 0
+        for key in keys:
+            if batch and nbytes + size_of(joined[key]) > BYTES_A_BATCH:
+                yield batch
+                batch, nbytes = [], 0
+            batch, nbytes = batch + joined[key], nbytes + size_of(joined[key])
+        yield batch
 
     rules = rules_for_saving(model)
     converters = [rule.reverse_transform() for rule in reversed(rules) if isinstance(rule, WeightConverter)]
     joined: dict[str, list[str]] = {}  # tensors that the checkpoint holds as one must be in memory together
     for name in _stored_names(model, outline):
         joined.setdefault(rename_source_key(name, [], converters, reverse=True)[0], []).append(name)
+    pattern = f"model{_infix(variant)}{{suffix}}.safetensors"
     plan = split_state_dict_into_shards_factory(
-        joined,
-        get_storage_size=lambda names: sum(outline[name].nbytes for name in names),
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=max_shard_size,
+        joined, get_storage_size=size_of, filename_pattern=pattern, max_shard_size=max_shard_size
     )
-    return {file: [name for key in keys for name in joined[key]] for file, keys in plan.filename_to_tensors.items()}
+    return {file: list(batches(keys)) for file, keys in plan.filename_to_tensors.items()}
+
+
+def _infix(variant: str | None) -> str:
+    return "" if variant is None else f".{variant}"
 
 
 def _stored_names(model: Any, outline: dict[str, Tensor]) -> list[str]:
@@ -46,32 +72,69 @@ def _layer_of(name: str) -> str:
     return found[0] if (found := re.match(r".*?\.\d+\.", name)) else ""
 
 
-class Index:
-    """The files that have been written into `folder`, and the tensors in each."""
+@cache
+def _stored_dtype(dtype: torch.dtype) -> str:
+    from safetensors.torch import save
 
-    def __init__(self, model: Any, outline: dict[str, Tensor], folder: Path) -> None:
-        self.model, self.folder = with_dense_shapes(model), folder
-        self.model._weight_conversions = rules_for_saving(model)  # or each file would walk the model to find them
+    return json.loads(save({"tensor": torch.empty(0, dtype=dtype, device="cpu")})[8:])["tensor"]["dtype"]
+
+
+class Writer:
+    """Writes into `folder`, with the names and the layout of the family's checkpoints if it `converts`."""
+
+    def __init__(self, model: Any, outline: dict[str, Tensor], folder: Path, converts: bool) -> None:
+        self.model, self.outline, self.folder = with_dense_shapes(model), outline, folder
+        # Set, or each batch would walk the model to find them.
+        self.model._weight_conversions, self.converts = rules_for_saving(model), converts
         self.layers: dict[str, dict[str, Tensor]] = {}
         for name, blank in outline.items():
             self.layers.setdefault(_layer_of(name), {})[name] = blank
-        self.weight_map: dict[str, str] = {}
+        self.places: dict[str, tuple[str, int]] = {}  # each stored tensor's file, and its offset there
         self.nbytes = 0
 
-    def add(self, file: str, state: dict[str, Tensor]) -> None:
-        """Writes `state` with the names and the layout of the family's checkpoints."""
-        from safetensors.torch import save_file
+    def _converted(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
-        # Some rules rename a tensor only once they have seen another of its layer, which may be in another file.
+        if not self.converts:
+            return state
+        # Some rules rename a tensor only once they have seen another of its layer, which may be in another batch.
         around = {name: blank for layer in set(map(_layer_of, state)) for name, blank in self.layers[layer].items()}
         converted = revert_weight_conversion(self.model, around | state)
-        tensors = {name: tensor.contiguous() for name, tensor in converted.items() if not tensor.is_meta}
-        save_file(tensors, self.folder / file, metadata={"format": "pt"})
-        self.weight_map |= dict.fromkeys(tensors, file)
-        self.nbytes += sum(tensor.nbytes for tensor in tensors.values())
+        return {name: tensor for name, tensor in converted.items() if not tensor.is_meta}
 
-    def write(self) -> None:
+    def begin(self, file: str, batches: list[Batch]) -> None:
+        """Writes the file's header: its length in 8 bytes, and then JSON that says where each tensor will be."""
+        stored: dict[str, Tensor] = {}
+        for batch in batches:
+            blanks = {name: self.outline[name] for name in batch}
+            unread = {
+                name: deferred(blank.shape, blank.dtype, partial(torch.empty_like, blank, device="cpu"))
+                for name, blank in blanks.items()
+            }
+            for name, tensor in self._converted(unread).items():
+                stored[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        header: dict[str, Any] = {}
+        end = 0
+        for name in sorted(stored, key=lambda name: (-stored[name].itemsize, name)):  # so that each is aligned
+            start, end = end, end + stored[name].nbytes
+            dtype, shape = _stored_dtype(stored[name].dtype), list(stored[name].shape)
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        text = json.dumps({"__metadata__": {"format": "pt"}} | header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        (self.folder / file).write_bytes(struct.pack("<Q", len(text)) + text)
+        self.places |= {name: (file, 8 + len(text) + entry["data_offsets"][0]) for name, entry in header.items()}
+        self.nbytes += end
+
+    def add(self, state: dict[str, Tensor]) -> None:
+        """One batch."""
+        for name, tensor in self._converted(state).items():
+            file, offset = self.places[name]
+            with open(self.folder / file, "r+b") as stream:
+                stream.seek(offset)
+                stream.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def write_index(self, variant: str | None) -> None:
         metadata = {"total_parameters": self.model.num_parameters(), "total_size": self.nbytes}
-        text = json.dumps({"metadata": metadata, "weight_map": self.weight_map}, indent=2, sort_keys=True)
-        (self.folder / INDEX).write_text(text + "\n", encoding="utf-8")
+        weight_map = {name: file for name, (file, _) in self.places.items()}
+        text = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2, sort_keys=True)
+        (self.folder / f"model.safetensors.index{_infix(variant)}.json").write_text(text + "\n", encoding="utf-8")

@@ -10,10 +10,10 @@ from tp_triton.models.compat import INITIALISED, from_peft
 from tp_triton.nn.state import dense_shape, split_of, splits_of
 
 _PYTORCHS = ("_checkpoint_wrapped_module", "_orig_mod")  # the child of a wrapper
-_PEFTS = ("base_layer", "original_module")
+_PEFTS = ("base_layer", "original_module", "token_adapter")
 _IN_PYTORCHS = re.compile(rf"({'|'.join(_PYTORCHS)})\.|\.({'|'.join(_PYTORCHS)})$")
 _IN_PEFTS = re.compile(rf"\.({'|'.join(_PEFTS)}|modules_to_save\.[^.]+)(?=\.)")
-_OF_ADAPTER = re.compile(r"\.(?:lora_[AB]|modules_to_save)\.([^.]+)\.")
+_OF_ADAPTER = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+)\.([^.]+)(?:\.|$)")
 _NOT_OF_A_NEW_MODEL = (INITIALISED, "peft_config", "_hf_peft_config_loaded")
 
 
@@ -48,13 +48,13 @@ def dense_class(module: nn.Module) -> Any:
             return kind
 
 
-def dense_stand_in(model: nn.Module) -> Any:
-    """As transformers builds a model to load it: on the meta device, with no ties, hooks or adapters. It cannot run."""
+def dense_stand_in(model: nn.Module, with_adapters: bool = False) -> Any:
+    """As transformers builds a model to load it: on the meta device, with no ties or hooks. It cannot run."""
     made: dict[int, nn.Module] = {}
 
     def stand_in(module: nn.Module) -> nn.Module:
         children = module._modules
-        for name in _PYTORCHS + (_PEFTS if from_peft(module) else ()):
+        for name in _PYTORCHS + (_PEFTS if from_peft(module) and not with_adapters else ()):
             if (inner := children.get(name)) is not None:
                 return stand_in(inner)
         if id(module) in made:

@@ -93,6 +93,10 @@ def _copy(original: Callable[..., Any], tensor: DTensor, *args: Any, **kwargs: A
     source = args[0] if args else kwargs.get("other")
     if isinstance(source, DTensor):
         require_own_shard("the source of copy_", source, tensor)
+        if source.device_mesh.ndim != tensor.device_mesh.ndim and not _is_recorded(tensor, source):  # one is FSDP2's
+            require_all_ranks(source, "copy_")
+            _fill(tensor, to_dense(source, None), None, "copy_")
+            return tensor
     elif isinstance(source, Tensor) and source.dim() and not _is_recorded(tensor, source):
         _fill(tensor, source, split_with_axes(tensor), "copy_")
         return tensor
