@@ -1,4 +1,4 @@
-"""A rank's peak memory in each step of a fine-tuning script that changes or writes weights, beside the dense model's size.
+"""A rank's peak memory in each step of a fine-tuning script that changes or writes weights, and the model's size.
 
 On CPUs it is the process's resident memory, with the pages of files that it has mapped. On GPUs there is the device's
 too. Both count from before the model was loaded.

@@ -1,4 +1,6 @@
-"""Teaches a model a new token with LoRA, and saves the adapter and the merged model. One line differs from a dense script.
+"""Teaches a model a new token with LoRA, and saves the adapter and the merged model.
+
+One line differs from a dense script.
 
 torchrun --nproc-per-node 2 examples/lora.py --out runs/lora
 """

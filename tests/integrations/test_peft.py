@@ -49,7 +49,7 @@ CASES = {
     "dora on packed weights": ("phi3", dict(use_dora=True)),
     "dora on latent attention": ("deepseek_v3", dict(use_dora=True, target_modules=r".*attn\..*_proj(_with_mqa)?")),
     "dora on a convolution": ("vit", dict(use_dora=True, target_modules=r".*(projection|fc1|intermediate.dense)")),
-    "a shared expert": ("qwen2_moe", dict(target_modules=r".*shared_expert(_gate|\.[du].*)")),
+    "a shared expert's gate": ("qwen2_moe", dict(target_modules=["shared_expert_gate", "q_proj"])),
     "a scaled embedding": ("gemma2", dict(target_modules=["embed_tokens", "v_proj"])),
     "copies, untied": ("qwen2", dict(modules_to_save=["embed_tokens", "lm_head", "norm"])),
     "a copy that unties": ("llama", dict(modules_to_save=["lm_head"])),
@@ -118,6 +118,7 @@ def test_an_adapter_is_made_trained_saved_loaded_and_merged_as_on_the_dense_mode
             getattr(model, step)()
         assert_same_state(ours, dense)
         assert_same_logits(ours, dense, family)
+    dense.unmerge_adapter()  # peft would do that layer by layer in the next call, which is too late for a tied head
     with ours.disable_adapter(), dense.disable_adapter():
         assert_same_logits(ours, dense, family)
     ours, dense = ours.merge_and_unload(), dense.merge_and_unload()

@@ -178,7 +178,6 @@ def _inject(original: Any, tuner: Any, model: Any, adapter_name: str, *args: Any
     if not _is_sharded(model):
         return original(tuner, model, adapter_name, *args, **kwargs)
     _check_config(adapter_name, tuner.peft_config[adapter_name], is_late=True)
-    state.reshard(model)
     _require_copyable(model, tuner.peft_config[adapter_name])
     with _adapting(model):
         original(tuner, model, adapter_name, *args, **kwargs)
@@ -206,6 +205,7 @@ def _adapting(model: nn.Module) -> Iterator[None]:
         return
     mesh = _mesh_of(model)
     meet(mesh, "a new adapter")
+    state.reshard(model)
     before = [*model.modules(), *model.parameters()]  # alive, so that no new object has one's id
     _thread.adapting = True
     try:

@@ -105,14 +105,20 @@ def _resize(model: nn.Module, layer: Any, method: Callable[..., Any], args: Any,
     old = stand_in(layer, _on_host)
     vars(old)["tp_resized"] = layer
     new = method(old, *args, **kwargs)
-    for name, parameter in layer.named_parameters(recurse=False):
-        if len(values := getattr(new, name)) != len(parameter):
-            parameter.grad = None
-            parameter.data = _with_rows(layer, name, values.detach())
+    for name, _ in layer.named_parameters(recurse=False):
+        _set_rows(layer, name, getattr(new, name).detach())
     for module in model.modules():  # the layer, and those that are tied to it
         if module._parameters.get("weight") is layer.weight:
+            if (bias := module._parameters.get("bias")) is not None:  # transformers pads a tied head's with zeros
+                _set_rows(module, "bias", torch.zeros(len(layer.weight), dtype=bias.dtype, device="cpu"))
             _note_size(module, len(layer.weight))
     return new
+
+
+def _set_rows(layer: Any, name: str, new: Tensor) -> None:
+    if len(parameter := getattr(layer, name)) != len(new):
+        parameter.grad = None
+        parameter.data = _with_rows(layer, name, new)
 
 
 def _with_rows(layer: Any, name: str, new: Tensor) -> Tensor:
