@@ -17,8 +17,8 @@ import torch
 _SEEDS = range(7000, 7100)  # by rank
 # `randn`, `rand`, `randint`, their `_like` forms and `nn.init` all end in these.
 _OPS = ("normal_", "uniform_", "random_.from", "randperm.generator_out")
-# The dense reference layers, and our wrapper of peft's `add_adapter`, draw for their caller.
-_PASSING_ON = ("tp_triton.verification.reference", "tp_triton.integrations.patches", "tp_triton.integrations.trl")
+# The dense reference layers, and our wrappers of peft's methods, draw for their caller.
+_PASSING_ON = ("tp_triton.verification.reference", "tp_triton.integrations.patches", "tp_triton.integrations.peft")
 
 
 def seed_generators(seed):

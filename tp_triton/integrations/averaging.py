@@ -35,15 +35,19 @@ def _across_groups(ranks: int) -> Any:
     return made[ranks]
 
 
-class _Twins(nn.ParameterList):
+class _Twins(nn.Module):
+    def __init__(self, parameters: list[Any]) -> None:
+        super().__init__()
+        self.shards = nn.ParameterList(nn.Parameter(private.own_part(each).detach()) for each in parameters)
+
     def forward(self) -> None:
         """Calling it tells DDP that a backward pass will follow."""
 
 
 class _Reducer:
     def __init__(self, parameters: list[Any], group: Any) -> None:
-        twins = _Twins(nn.Parameter(private.own_part(parameter).detach()) for parameter in parameters)
-        self.parameters, self.twins = parameters, dict(zip(map(id, parameters), twins))
+        twins = _Twins(parameters)
+        self.parameters, self.twins = parameters, dict(zip(map(id, parameters), twins.shards))
         self.ddp = DistributedDataParallel(twins, process_group=group, init_sync=False, gradient_as_bucket_view=True)
         self.waiting: set[int] = set()
 

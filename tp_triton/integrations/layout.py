@@ -24,8 +24,8 @@ def check_layout(accelerator: Any, mesh: DeviceMesh) -> None:
     if accelerator.state.num_processes != world or accelerator.device.type != mesh.device_type:
         raise ValueError(
             f"accelerate runs {accelerator.state.num_processes} processes on {accelerator.device.type}, but the model "
-            f"is one of {world} on {mesh.device_type}: start the program with torchrun, and ask for the CPU only on a "
-            "CPU mesh"
+            f"is one of {world} on {mesh.device_type}: start the program with torchrun, and pass cpu=True to "
+            "Accelerator if and only if the mesh is of CPUs"
         )
     first = dist.get_rank() // ranks * ranks
     if world % ranks or members != list(range(first, first + ranks)):

@@ -41,6 +41,10 @@ def _adopt(trainer: Any, mesh: DeviceMesh | None, stock: type) -> None:
         option = "fsdp" if args.fsdp else "deepspeed"
         raise ValueError(f"the training argument {option} does not work with a sharded model. {layout.USE_FSDP}")
     ranks = mesh.size() if mesh else 1
+    if mesh and args.device.type == mesh.device_type == "cpu" and not args.use_cpu:
+        args.use_cpu = True  # without which accelerate takes CPU ranks for as many programs
+        vars(args).pop("_setup_devices", None)  # a cached property
+        args.device  # noqa: B018
     if ranks > 1:
         collectives.check(type(trainer), ranks)
     is_trls = mesh is not None and trl.adopt(trainer, mesh)
