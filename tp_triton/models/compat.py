@@ -1,5 +1,6 @@
 """What we know of transformers' and peft's classes and private names. Neither is imported before it is in use."""
 
+import inspect
 import sys
 from types import ModuleType
 from typing import Any
@@ -50,6 +51,20 @@ def records_attentions() -> bool:
     from transformers.utils.output_capturing import _active_collector
 
     return any([key.endswith("attentions") for key in _active_collector.get() or ()])
+
+
+def hub_function(value: Any) -> Any:
+    """The function inside, if the `kernels` package has made a module of it for a Hub kernel to replace. Or `value`."""
+    forward = type(value).forward if isinstance(value, nn.Module) else None
+    if not (inspect.isfunction(forward) and forward.__globals__["__name__"].startswith("kernels.")):
+        return value
+    return inspect.getclosurevars(forward).nonlocals.get("func", value)
+
+
+def has_hub_kernel(module: nn.Module) -> bool:
+    """Whether `kernelize` has given the module a kernel of its own for a function that it calls."""
+    functions = module.__dict__.get("_kernel_funcs")
+    return functions is not None and any(["forward" in each.__dict__ for each in functions.values()])
 
 
 def has_causal_loss(model: Any) -> bool:
