@@ -1,4 +1,7 @@
-"""Rotary positions on the queries and the keys, in one kernel. Feature i pairs with i + head_dim / 2, as in Llama."""
+"""Rotary positions on the queries and the keys together. Feature i pairs with i + half, as in Llama.
+
+One kernel works out its angles from positions. The other reads a model's own tables of cosines and sines.
+"""
 
 from math import log2, pi
 from typing import Any
@@ -91,4 +94,94 @@ def launch_rotary(
         rotary, cdiv(len(q), rows) * cdiv(sum(heads), _HEADS), q.device,
         q, q.stride(0), q_out, k, k.stride(0), k_out, positions, *((0, 0) if positions is None else positions.stride()),
         len(q), length, direction, *heads, half, -log2(2 * pi), -log2(theta) / half, _HEADS, rows, columns,
+    )  # fmt: skip
+
+
+@triton.jit
+def _rows(x: tl.tensor, batch_stride: tl.tensor, token_stride: tl.tensor, place: tl.tuple) -> Any:
+    """A column of pointers, to each token's first feature."""
+    return (x + place[0] * batch_stride + place[1] * token_stride)[:, None]
+
+
+@triton.jit
+def _load(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> Any:
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    return tl.load(rows + columns, live & (columns < WIDTH), other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor) -> None:
+    columns = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(rows + columns, tile.to(rows.dtype.element_ty), live & (columns < WIDTH))
+
+
+@triton.jit
+def _turn_by(
+    x: tl.tensor, out: tl.tensor, live: tl.tensor, factors: tl.tuple, HALF: tl.constexpr, REST: tl.constexpr
+) -> None:
+    """One head. `factors` are each pair's 2x2 matrix, row by row."""
+    first, second = _load(x, live, HALF), _load(x + HALF, live, HALF)
+    _store(out, live, HALF, first * factors[0] + second * factors[1])
+    _store(out + HALF, live, HALF, first * factors[2] + second * factors[3])
+    if REST > 0:
+        _store(out + 2 * HALF, live, REST, _load(x + 2 * HALF, live, REST))
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["tokens", "length"])
+def rotary_tables(
+    q: tl.tensor, q_batch: tl.tensor, q_head: tl.tensor, q_token: tl.tensor,
+    q_out: tl.tensor, q_out_batch: tl.tensor, q_out_head: tl.tensor, q_out_token: tl.tensor,
+    k: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_token: tl.tensor,
+    k_out: tl.tensor, k_out_batch: tl.tensor, k_out_head: tl.tensor, k_out_token: tl.tensor,
+    cos: tl.tensor, cos_batch: tl.tensor, cos_token: tl.tensor,
+    sin: tl.tensor, sin_batch: tl.tensor, sin_token: tl.tensor,
+    tokens: tl.tensor, length: tl.tensor,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, HALF: tl.constexpr, REST: tl.constexpr, SECOND: tl.constexpr,
+    TRANSPOSED: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:
+    # fmt: on
+    """`SECOND` is the tables' column for the second half. The last `REST` features of a head pass unchanged."""
+    GROUPS: tl.constexpr = (Q_HEADS + K_HEADS + HEADS - 1) // HEADS
+    rows = tl.program_id(0) // GROUPS * ROWS + tl.arange(0, ROWS)
+    place, live = ((rows // length).to(tl.int64), (rows % length).to(tl.int64)), (rows < tokens)[:, None]
+    cosines, sines = _rows(cos, cos_batch, cos_token, place), _rows(sin, sin_batch, sin_token, place)
+    upper, lower = -_load(sines, live, HALF), _load(sines + SECOND, live, HALF)
+    if TRANSPOSED:
+        upper, lower = lower, upper
+    factors = _load(cosines, live, HALF), upper, lower, _load(cosines + SECOND, live, HALF)
+    for count in tl.static_range(HEADS):
+        head = (tl.program_id(0) % GROUPS * HEADS + count).to(tl.int64)
+        if head < Q_HEADS:
+            x = _rows(q + head * q_head, q_batch, q_token, place)
+            _turn_by(x, _rows(q_out + head * q_out_head, q_out_batch, q_out_token, place), live, factors, HALF, REST)
+        elif head < Q_HEADS + K_HEADS:
+            own = head - Q_HEADS
+            x = _rows(k + own * k_head, k_batch, k_token, place)
+            _turn_by(x, _rows(k_out + own * k_out_head, k_out_batch, k_out_token, place), live, factors, HALF, REST)
+
+
+def launch_rotary_tables(
+    q: Tensor,
+    k: Tensor | None,
+    q_out: Tensor,
+    k_out: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    half: int,
+    transposed: bool,
+) -> None:
+    """Heads are `[batch, heads, length, head_dim]`, and tables `[batch or 1, length, half or 2 * half]`.
+
+    All have a last stride of 1. `transposed` is for the gradient.
+    """
+    batch, q_heads, length, head_dim = q.shape
+    k_heads, rest = 0 if k is None else k.shape[1], head_dim - 2 * half
+    rows = max(1, 1024 // triton.next_power_of_2(max(half, rest // 4)))  # short rows need many for wide accesses
+    heads = (q, q_out, q, q_out) if k is None or k_out is None else (q, q_out, k, k_out)
+    launch(
+        rotary_tables, cdiv(batch * length, rows) * cdiv(q_heads + k_heads, _HEADS), q.device,
+        *[value for x in heads for value in (x, *x.stride()[:3])],
+        *[value for x in (cos, sin) for value in (x, x.stride(0) if len(x) > 1 else 0, x.stride(1))],
+        batch * length, length, q_heads, k_heads, half, rest, cos.shape[2] - half, transposed, _HEADS, rows,
     )  # fmt: skip

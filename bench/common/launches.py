@@ -48,6 +48,16 @@ def _run_attention_input(tokens: int, train: bool) -> None:
     TRITON.rotary(q, k, q, k, meta(1, tokens, dtype=torch.int64), tokens, 128, 5e5, 1)
 
 
+def _run_rotary_tables() -> None:
+    """Llama 3 70B's heads on 8 ranks: in bf16, with fp32 tables as under autocast, and with a quarter turned."""
+    for tokens, width, dtype in ((8192, 128, None), (1, 128, None), (8192, 128, torch.float32), (8192, 32, None)):
+        given = [meta(1, tokens, heads, 128).transpose(1, 2) for heads in (8, 1)]
+        results = [torch.empty_like(x, dtype=dtype) for x in given]
+        table = meta(1, tokens, width, dtype=results[0].dtype)
+        TRITON.rotary_tables(*given, *results, table, table, width // 2, False)
+        TRITON.rotary_tables(*results, *given, table, table, width // 2, True)
+
+
 def _run_head(layer: str) -> None:
     """GPT-2's vocabulary on 2 ranks."""
     shard = Shard(Sizes(4096, 1, 1, 1, 128, 1, 25129, "silu", True, False, "rms"), 1, torch.bfloat16)
@@ -110,6 +120,7 @@ def cases() -> dict[str, Callable[[], None]]:
         "qkv": partial(_run_attention_input, 8192, True),
         "qkv-1-token": partial(_run_attention_input, 1, False),
         "qkv-128-tokens": partial(_run_attention_input, 128, False),
+        "rotary-tables": _run_rotary_tables,
         "epilogue-pass": partial(_run_epilogue_pass, torch.bfloat16),
         "epilogue-pass-fp32-products": partial(_run_epilogue_pass, torch.float32),
         "elementwise": _run_elementwise,

@@ -42,6 +42,7 @@ from tp_triton.kernels.config import Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
 from tp_triton.kernels.tilings import defaults
+from tp_triton.ops.rotary import TableInputs, rotate_by_tables
 from tp_triton.schedule import tables
 from tp_triton.verification import runner
 
@@ -225,7 +226,10 @@ def whole_model(dtype=torch.float32):
     first, head = randn(16, 16, dtype=dtype) / 4, tp.ColumnParallelLinear(16, 37, device=DEVICE, dtype=dtype)
     x, target = randn(2, 3, 16, dtype=dtype), torch.randint(37, (2, 3), device=DEVICE)
 
+    cos, sin = randn(2, 1, 3, 4, dtype=dtype)
+
     def step(x):
+        x = rotate_by_tables(TableInputs(x[:, None], None, cos, sin), 2, True, dtype)[0][:, 0]
         hidden = ours(tp.linear(x, first, activation="gelu"), position_ids=target)
         return tp.linear_cross_entropy(hidden, head, target, label_smoothing=0.1, softcap=30.0)
 
@@ -238,6 +242,7 @@ def whole_model(dtype=torch.float32):
         (checked, "launch_norm", 3, "norm"),
         (checked, "launch_norm_backward", 4, "norm backward"),
         (checked, "launch_rotary", 3, "rotary"),
+        (checked, "launch_rotary_tables", 2, "rotary tables"),
         (launch, "launch_finish", 2, "epilogue dgelu"),
         (loss, "launch_statistics", 3, "loss"),
         (loss, "launch_gradient", 5, "loss backward"),
@@ -268,7 +273,7 @@ def test_right_kernels_are_not_blamed_and_measuring_changes_no_bit_and_no_random
         assert_equal(run(), expected)
         assert not first_use.faults()
     kernels = {key.split("|")[2] for key in stored(tmp_path)}
-    assert kernels > {"norm", "norm backward", "rotary", "loss", "loss backward", "epilogue dgelu"}
+    assert kernels > {"norm", "norm backward", "rotary", "rotary tables", "loss", "loss backward", "epilogue dgelu"}
 
 
 @pytest.mark.parametrize("rows", [[1, 300], [300, 1]])

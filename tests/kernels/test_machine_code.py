@@ -58,7 +58,7 @@ def test_sm90_kernels_pass_the_gates_and_are_those_whose_figures_are_published(t
     assert by_tma >= {f"gemm {name}" for name in (*wanted, "NT none", "NN none", "TN none")}
     assert by_tma >= {"gemm NT none+3 outputs", "gemm NN none+3 terms", "gemm NN none+2 terms"}
     others = {"finish", "norm", "norm_backward", "norm_sums", "dropout", "rotary", "loss_statistics", "loss_gradient"}
-    assert others <= {row["kernel"] for row in rows}
+    assert others | {"rotary_tables"} <= {row["kernel"] for row in rows}
     assert ["LDGMC" in row["opcodes"] for row in rows if row["kernel"] == "exchange"] == [True] * 3 + [False] * 3
 
 

@@ -23,6 +23,7 @@ class Backend(NamedTuple):
     norm: Callable[..., None]
     norm_backward: Callable[..., None]
     rotary: Callable[..., None]
+    rotary_tables: Callable[..., None]
     dropout: Callable[[Tensor, Tensor, Tensor, float, float], None]
     loss_statistics: Callable[..., None]
     loss_gradient: Callable[..., None]
@@ -35,6 +36,7 @@ TRITON = Backend(
     checked.norm,
     checked.norm_backward,
     checked.rotary,
+    checked.rotary_tables,
     dropout.launch_dropout,
     checked.loss_statistics,
     checked.loss_gradient,
@@ -46,6 +48,7 @@ FALLBACK = Backend(
     fallback.norm,
     fallback.norm_backward,
     fallback.rotary,
+    fallback.rotary_tables,
     fallback.dropout,
     fallback.loss_statistics,
     fallback.loss_gradient,

@@ -20,7 +20,7 @@ from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.loss import Labels
 from tp_triton.kernels.norm import launch_norm, launch_norm_backward
-from tp_triton.kernels.rotary import launch_rotary
+from tp_triton.kernels.rotary import launch_rotary, launch_rotary_tables
 from tp_triton.schedule.tables import Finding
 
 Recipe = Callable[[Scratch, int], Sequence[Any]]  # from a number of rows to the arguments
@@ -163,6 +163,26 @@ def rotary(
 
     arguments = q, k, q_out, k_out, positions, length, head_dim, theta, direction
     _run("rotary", launch_rotary, fallback.rotary, arguments, recipe, (k.shape[1], head_dim, theta, direction))
+
+
+def rotary_tables(
+    q: Tensor,
+    k: Tensor | None,
+    q_out: Tensor,
+    k_out: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    half: int,
+    transposed: bool,
+) -> None:
+    def recipe(new: Scratch, rows: int) -> Sequence[Any]:
+        heads = [None if x is None else new.like(x, (2, x.shape[1], rows, x.shape[3])) for x in (q, k, q_out, k_out)]
+        new.results |= {name: out for name, out in zip("qk", heads[2:]) if out is not None}
+        return *heads, *[new.like(x, (min(2, len(x)), rows, x.shape[2])) for x in (cos, sin)], half, transposed
+
+    arguments = q, k, q_out, k_out, cos, sin, half, transposed
+    constants = q.shape[1], 0 if k is None else k.shape[1], cos.shape[2], half, transposed
+    _run("rotary tables", launch_rotary_tables, fallback.rotary_tables, arguments, recipe, constants)
 
 
 def _labels(new: Scratch, labels: Labels, rows: int, classes: int) -> Labels:

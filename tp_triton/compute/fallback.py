@@ -178,6 +178,28 @@ def rotary(
         out.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], 2).flatten(1))
 
 
+def rotary_tables(
+    q: Tensor,
+    k: Tensor | None,
+    q_out: Tensor,
+    k_out: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    half: int,
+    transposed: bool,
+) -> None:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    cos, sin = cos[:, None].to(wide), sin[:, None].to(wide)
+    upper, lower = -sin[..., :half], sin[..., -half:]
+    if transposed:
+        upper, lower = lower, upper
+    for x, out in ((q, q_out), (k, k_out)):
+        if x is not None and out is not None:
+            first, second, rest = x.to(wide).split([half, half, x.shape[3] - 2 * half], 3)
+            turned = first * cos[..., :half] + second * upper, first * lower + second * cos[..., -half:]
+            out.copy_(torch.cat([*turned, rest], 3))
+
+
 def dropout(x: Tensor, out: Tensor, seed: Tensor, p: float, scale: float) -> None:
     generator = torch.Generator().manual_seed(int(seed))
     keep = torch.rand(x.shape, generator=generator, dtype=torch.float32, device=x.device) >= p
