@@ -7,6 +7,7 @@ import tp_triton as tp
 from bench import layer_traffic
 from bench.common.launches import meta
 from bench.common.link import imaginary_mesh
+from bench.common.shapes import LLAMA_70B
 
 
 def names(launches):
@@ -36,6 +37,13 @@ def test_transformers_llama_layer_on_two_ranks():
         wide = [name for name, nbytes in row["ours"] if not name.startswith(ours) and nbytes >= 2 * full_width]
         assert wide == ["add"] * row["case"].endswith("forward")
         assert names(row["ours"]).count("all_reduce") == 2
+
+
+def test_transformers_llama_70b_layer_on_eight_ranks():
+    pytest.importorskip("transformers")
+    forward, backward = (row["ours"] for row in layer_traffic.measure_model(LLAMA_70B._replace(ranks=8)))
+    assert names(forward).startswith("norm gemm rotary_tables attention gemm")
+    assert "attention_backward rotary_tables" in names(backward) and len(forward) + len(backward) <= 36
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from tp_triton.models.linear import features_of
 from tp_triton.models.norms import WideNorm, norm_kind
 from tp_triton.models.plan import COUNTS, Attention, find, join, part_of
 from tp_triton.models.replicated import HeadSlice
-from tp_triton.models.roles import Role, forward_with, overrides
+from tp_triton.models.roles import Role, View, forward_with, overrides
+from tp_triton.models.rotary import Rewritten, rewrite
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.tracing import arguments_of, attributes_read, rates_of, trace, upstream
 from tp_triton.nn.base import check_sizes
@@ -213,6 +214,7 @@ def shard(surgery: Surgery, name: str, style: Attention) -> None:
         style, HeadShare(surgery.group, count, own.q_start, own.q_stop - own.q_start, assignment.together),
         cached=0 if style.latent else len(assignment.keys()), known=known, arguments=tuple(arguments_of(module)),
         width=narrow_width, out=surgery.layers[row], with_own_seed=randomness.uncompiled(randomness.with_own_seed),
+        rotary=rewrite(module) if known else None,
     )  # fmt: skip
     surgery.add(name, role)
     surgery.attentions.add(name)
@@ -435,6 +437,7 @@ class ShardedAttention(Role):
     width: int  # if its forward takes the width of all heads from its input's shape: this rank's. Otherwise 0.
     out: nn.Module  # the output projection, which may be a sibling's child
     with_own_seed: Callable[..., Any]
+    rotary: Rewritten | None  # if its forward calls a rotary function
     decision: Decision = field(default_factory=Decision)
 
     @overrides("forward")
@@ -456,7 +459,9 @@ class ShardedAttention(Role):
             if self.width:
                 tp_stand_ins = {name: partial(ready, find(module, name)(x)) for name in style.qkv}
                 changed[first] = x.new_empty(()).expand(*x.shape[:-1], self.width)
-        if tp_stand_ins is not None:
+        if self.rotary is not None and self.rotary.holds_for(module):
+            dense = partial(self.rotary.forward, module if tp_stand_ins is None else View(module, tp_stand_ins))
+        elif tp_stand_ins is not None:
             dense = forward_with(module, tp_stand_ins)
         for name in (*(("attention_mask", "mask") if self.known else ()), *style.biases):
             if isinstance(given.get(name), Tensor) and share.group:

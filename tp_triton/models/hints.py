@@ -41,6 +41,7 @@ WIDTHS = (
     "attention_hidden_size",
 )
 WEIGHT_DROPOUTS = ("attention_dropout", "attn_dropout", "attn_drop", "dropout", "dropout_prob", "attn_dropout_p")
+ROTARY = re.compile(r"apply_\w*rotary\w*")  # a function that attention's forward calls
 RESIDUAL_DROPOUT = "resid_dropout"  # in transformers' own attention modules, it comes last
 
 _STATES = ("training", "gradient_checkpointing", "name_or_path")  # attributes that are not part of a module's structure
