@@ -15,6 +15,7 @@ from tests.ops.test_compile import compiled
 from tests.support.helpers import assert_accurate, randn
 from tests.support.models import assert_close, assert_step_as_dense, batch, pair, transformers
 from tests.support.ranks import DEVICE
+from tp_triton.compute import checked
 from tp_triton.models import rotary
 
 NAME, LLAMA = "apply_rotary_pos_emb", transformers.models.llama.modeling_llama
@@ -162,11 +163,14 @@ def test_a_model_under_autocast_keeps_its_dtypes_and_its_accuracy(family):
     assert_accurate(*keys)
 
 
-@pytest.mark.long
-def test_replayed_steps_of_decoding_read_each_steps_own_tables():
-    options = dict(max_new_tokens=5, do_sample=False, output_logits=True, return_dict_in_generate=True)
-    models = pair(None, "qwen2", num_hidden_layers=1)
-    assert_close(*[model.generate(batch()["input_ids"], **options).logits for model in models])
+def test_steps_of_decoding_are_replayed_with_their_own_tables_even_on_slices_of_one_projection():
+    source = source_of("gpt_neox")
+    with mock.patch.object(checked, "launch_rotary_tables", wraps=checked.launch_rotary_tables) as launch:
+        for step in range(4):
+            given = *randn(2, 1, 3, 24).transpose(1, 2).chunk(3, -1)[:2], *randn(2, 2, 1, 4)
+            launch.reset_mock()
+            assert_close(stand_in(source)(*given), source.apply_rotary_pos_emb(*given))
+            assert launch.called == (step < 2)
 
 
 def doubled(function):

@@ -77,7 +77,8 @@ def _form_of(function: Any) -> Form:
     def probe(size: int, columns: int, width: int, dtypes: Any = (torch.float32,) * 2, axis: int = 1) -> Any:
         """Its first result, if they are all the kernel's. Small integers times powers of two keep every sum exact."""
         generator = torch.Generator().manual_seed(0)
-        scales = torch.tensor([2.0**-20, 1.0, 2.0**20] if dtypes == (torch.float32,) * 2 else [1.0] * 3, device="cpu")
+        most = 2.0**20 if dtypes == (torch.float32,) * 2 else 1.0
+        scales = torch.tensor([1 / most, 1.0, most], dtype=torch.float32, device="cpu")
 
         def integers(*shape: int) -> Tensor:
             return torch.randint(-7, 8, shape, generator=generator, device="cpu")

@@ -96,4 +96,7 @@ TABLES_OP = Op(
 
 def rotate_by_tables(inputs: TableInputs, width: int, by_token: bool, dtype: torch.dtype) -> Results:
     """The tables get no gradient. Features beyond those that they cover pass unchanged."""
+    # Slices of one projection overlap, and so cannot be replayed. At one token a copy costs the host less than that.
+    if inputs.k is not None and inputs.k.shape[2] == 1 and not inputs.k.is_contiguous():
+        inputs = TableInputs(inputs.q, inputs.k.contiguous(), inputs.cos, inputs.sin)
     return TABLES_OP.apply(inputs, TableSettings("", width, False, by_token, dtype, inputs.q.dtype))
