@@ -36,12 +36,12 @@ _SIZES = (8, 520)  # of a probe's heads: a width that is written into the functi
 class Form(NamedTuple):
     """Of a function `(q, k, cos, sin)` or `(x, cos, sin)` that computes what the kernel does."""
 
-    count: int  # of the tensors that it turns
+    turned: int  # how many tensors
     axis: int  # of the heads, unless the call says
     width: int  # of its tables for each pair of features: 1 or 2
     partial: bool  # it takes tables that cover only the start of a head
     contiguous: bool  # its results are, whatever the order of its inputs' memory
-    dtypes: dict[tuple[torch.dtype, torch.dtype], torch.dtype]  # of its results, by those of the heads and the tables
+    dtypes: dict[tuple[torch.dtype, ...], torch.dtype]  # of its results, by those of the heads and the tables
 
 
 def _functions_behind(source: ModuleType, name: str) -> dict[str, Any]:
@@ -205,12 +205,12 @@ class StandIn:
             return getattr(self.source, self.name)(*args, **kwargs)
         swapped = kwargs.get(_AXIS, form.axis) == 2
         heads = [x.transpose(1, 2) for x in args[:-2]] if swapped else args[:-2]
-        q, k, cos, sin = heads[0], heads[1] if form.count == 2 else None, args[-2], args[-1]
+        q, k, cos, sin = heads[0], heads[1] if form.turned == 2 else None, args[-2], args[-1]
         # The model may go on to view a result, so its memory is in the order that the function's would be.
         by_token = swapped if form.contiguous else bool(q.stride(1) < q.stride(2))
         results = rotate_by_tables(TableInputs(q, k, cos, sin), form.width, by_token, form.dtypes[q.dtype, cos.dtype])
         results = [y.transpose(1, 2) for y in results] if swapped else results
-        return tuple(results) if form.count == 2 else results[0]
+        return tuple(results) if form.turned == 2 else results[0]
 
     def patch(self) -> str | None:
         for name, function in self.functions.items():
@@ -223,7 +223,7 @@ class StandIn:
 
 def _obstacle_to_call(form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     axis = kwargs.get(_AXIS, form.axis)
-    if len(args) != form.count + 2 or len(kwargs) > (1 if _AXIS in kwargs else 0) or axis not in (1, 2):
+    if len(args) != form.turned + 2 or len(kwargs) > (1 if _AXIS in kwargs else 0) or axis not in (1, 2):
         return "it is given other arguments than the kernel takes"
     if not all([isinstance(x, Tensor) for x in args]):
         return "an argument is not a tensor"
@@ -243,7 +243,7 @@ def _shapes_fit(form: Form, q: torch.Size, k: torch.Size, table: torch.Size, tok
     """`tokens` is the sequence's axis in `q` and `k`."""
     if len(q) != 4 or len(k) != 4 or len(table) != 3 or table[2] % form.width:
         return False
-    turned = table[2] // form.width * 2
-    if not (turned == q[3] or (form.partial and 0 < turned < q[3])):
+    covered = table[2] // form.width * 2
+    if not (covered == q[3] or (form.partial and 0 < covered < q[3])):
         return False
     return q[0] == k[0] and q[3] == k[3] and q[tokens] == k[tokens] == table[1] and (table[0] == 1 or table[0] == q[0])
