@@ -216,7 +216,9 @@ class StandIn:
         for name, function in self.functions.items():
             if getattr(self.source, name) is not function:
                 return f"{name} has been patched"
-            if isinstance(function, nn.Module) and ("forward" in function.__dict__ or private.has_hooks(function)):
+            if not isinstance(function, nn.Module):
+                continue
+            if "forward" in function.__dict__ or private.has_hooks(function) or private.has_global_hooks():
                 return f"{name} has a hook or a patched forward"
         return None
 
