@@ -58,7 +58,7 @@ def main() -> None:
         if step % arguments.save_every == 0 or step == arguments.steps:
             dcp.save(state(), checkpoint_id=arguments.out / "steps" / str(step))
 
-    tp.save_pretrained(model, arguments.out / "model")
+    model.save_pretrained(arguments.out / "model")
     if mesh.get_rank() == 0:
         tokenizer.save_pretrained(arguments.out / "model")
     dist.destroy_process_group()

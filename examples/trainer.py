@@ -7,8 +7,6 @@ import argparse
 import os
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoTokenizer, Trainer, TrainingArguments, default_data_collator
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -23,10 +21,8 @@ def main() -> None:
     parser.add_argument("--out", required=True, help="for the checkpoints and the model")
     parser.add_argument("--steps", type=int, default=10, help="in all, counting those of earlier runs")
     arguments = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
 
-    model = tp.from_pretrained(arguments.model, mesh, dtype=torch.float32, sequence_parallel=True, fused_loss=True)
+    model = tp.from_pretrained(arguments.model, dtype=torch.float32, sequence_parallel=True, fused_loss=True)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     rows = [dict(input_ids=ids, labels=ids) for ids in torch.tensor(tokenizer(TEXT).input_ids).unfold(0, 16, 16)]
     settings = TrainingArguments(
@@ -34,12 +30,10 @@ def main() -> None:
         max_steps=arguments.steps,
         per_device_train_batch_size=2,  # for all the ranks of the group together
         logging_steps=1,
-        use_cpu=device == "cpu",
     )
     trainer = Trainer(model, settings, default_data_collator, rows, processing_class=tokenizer)
     trainer.train(get_last_checkpoint(arguments.out) if os.path.isdir(arguments.out) else None)
     trainer.save_model()  # an ordinary checkpoint, which plain transformers loads
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

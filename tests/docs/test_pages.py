@@ -31,7 +31,7 @@ def test_a_program_in_the_manual_runs(page, program, tmp_path):
     if page == "README.md":  # a user's first program, so it gets the real launcher
         torchrun(path, cwd=tmp_path)
     else:
-        script(path, count=2 if "init_device_mesh" in program else 1, cwd=tmp_path)
+        script(path, count=2 if re.search("init_device_mesh|tp.from_pretrained", program) else 1, cwd=tmp_path)
 
 
 def anchors(text):

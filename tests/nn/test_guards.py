@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -17,7 +18,14 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import tp_triton as tp
-from tests.support.helpers import DEVICE, assert_equal, assert_same_on_all_ranks, integers, with_integer_weights
+from tests.support.helpers import (
+    DEVICE,
+    assert_equal,
+    assert_same_on_all_ranks,
+    integers,
+    mlp_pair,
+    with_integer_weights,
+)
 from tp_triton.comm import meeting
 
 pytestmark = pytest.mark.fallback
@@ -331,6 +339,17 @@ def test_a_gather_by_one_rank_alone_raises_and_the_group_goes_on(mesh):
     assert not weight.isnan().any() and weight.std().item() == pytest.approx(dense[0].weight.std().item())
     assert torch.equal(weight, weight.clone()) and not torch.equal(weight, weight * 2)
     assert_as_dense(ours, dense)
+
+
+def test_a_step_that_raises_leaves_the_guards_on(mesh):
+    weight = mlp_pair(mesh)[0].fc1.weight
+    with suppress(ZeroDivisionError):
+        torch.optim.SGD([weight]).step(lambda: 1 / 0)
+    if mesh.get_local_rank() == 0:
+        with impatient(), pytest.raises(RuntimeError, match="Call it on every rank"):
+            weight.std()
+    dist.barrier(mesh.get_group())
+    assert weight.std() > 0
 
 
 @pytest.mark.parametrize("kind", ["foreach", "fused"])

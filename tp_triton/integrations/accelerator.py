@@ -13,6 +13,7 @@ from tp_triton.comm.meeting import await_others
 from tp_triton.integrations import layout, processes, state
 from tp_triton.integrations.averaging import Averager
 from tp_triton.integrations.patches import extend, sharded_model, wrap
+from tp_triton.nn.guards.meshes import in_collective
 from tp_triton.nn.state import state_entries
 
 
@@ -101,6 +102,11 @@ class ShardedAccelerator:
             for averager in self.tp_averagers if self.sync_gradients else ():
                 stack.enter_context(averager.averaging())
             super().backward(*args, **kwargs)  # type: ignore[misc]
+
+    def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Any:
+        """Every rank clips, so none need wait for the others on the host."""
+        with in_collective():
+            return super().clip_grad_norm_(*args, **kwargs)  # type: ignore[misc]
 
     def free_memory(self, *objects: Any) -> Any:
         self.tp_stop_averaging()

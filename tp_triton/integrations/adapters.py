@@ -211,8 +211,9 @@ class ShardedTokens(Merges):
                 shard = shard.index_copy(0, rows, trained[places].to(shard))
         if not isinstance(weight, DTensor):
             return shard
-        mesh, places = weight.device_mesh, weight.placements
-        return DTensor.from_local(shard, mesh, places, shape=weight.shape, stride=weight.stride())
+        return DTensor.from_local(
+            shard, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+        )
 
     @overrides("forward_adapters")
     def forward(

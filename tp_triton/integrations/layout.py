@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from tp_triton.integrations.state import reshard
 
 USE_FSDP = (
-    "For data parallelism, make mesh = init_device_mesh(device, (dp, tp), mesh_dim_names=('dp', 'tp')), shard the "
-    "model over mesh['tp'], and call fully_shard(module, mesh=mesh['dp']) on each layer and then on the model."
+    "For data parallelism, make mesh = init_device_mesh(device, (dp, tp), mesh_dim_names=('dp', 'tp')), and shard the "
+    "model over mesh['tp']. A Trainer or an Accelerator then averages the gradients by itself. For FSDP2, call "
+    "fully_shard(module, mesh=mesh['dp']) on each layer and then on the model."
 )
 
 

@@ -217,7 +217,7 @@ def _adapting(model: nn.Module) -> Iterator[None]:
 
 
 def _shard_new_parts(model: nn.Module, mesh: DeviceMesh | None, settled: set[int]) -> None:
-    wrappers = [module for module in model.modules() if compat.is_wrapper(module) and _is_sharded(module)]
+    wrappers: list[Any] = [module for module in model.modules() if compat.is_wrapper(module) and _is_sharded(module)]
     for wrapper in wrappers:
         for copy in wrapper._modules.get("modules_to_save", {}).values():
             if id(copy) not in settled and type(copy) is type(wrapper.original_module):  # as sharded as the original

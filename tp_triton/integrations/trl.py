@@ -106,9 +106,9 @@ def _move_towards(model: nn.Module, reference: nn.Module, alpha: float) -> None:
     for name, target in reference.named_parameters():
         source, (path, _, key) = model.get_parameter(name), name.rpartition(".")
         owner, split = reference.get_submodule(path), splits.get(id(source))
-        if _layout(source, split) != _layout(target, splits_of(owner).get(key)):
-            source = shard_like(to_dense(source, split), owner, key)
-        target.mul_(1.0 - alpha).add_(source, alpha=alpha)
+        is_alike = _layout(source, split) == _layout(target, splits_of(owner).get(key))
+        value = source if is_alike else shard_like(to_dense(source, split), owner, key)
+        target.mul_(1.0 - alpha).add_(value, alpha=alpha)
 
 
 def _layout(parameter: nn.Parameter, split: Split | None) -> Any:

@@ -88,7 +88,7 @@ def _moments(layer: Any) -> tuple[Tensor, Tensor]:
     pieces, count = local(layer.weight.detach()).split(_ROWS_AT_ONCE), len(layer.weight)
 
     def average(terms: Any) -> Tensor:
-        total = sum(terms)
+        total: Any = sum(terms)
         is_split = isinstance(layer, ShardedLayer) and layer.group
         return (link_named(layer.group).run("all_reduce", total) if is_split else total) / count
 
@@ -98,7 +98,7 @@ def _moments(layer: Any) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def _resize(model: nn.Module, layer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _resize(model: Any, layer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Returns the dense layer that `method` has made."""
     if split_of(layer, "weight").dim not in (None, 0):
         raise ValueError(f"a {type(layer).__name__} is not split by its vocabulary, so it cannot be resized")

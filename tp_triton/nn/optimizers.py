@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tp_triton.nn.guards import meshes, replaced
 from tp_triton.nn.layouts import (
@@ -33,7 +33,6 @@ _BY_MATRIX = ("muon", "adafactor", "shampoo", "soap", "galore")  # whose update 
 def watch_optimizers() -> None:
     """Once a process."""
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
 
 
 @cache
@@ -60,12 +59,17 @@ def states() -> Iterator[tuple[Tensor, Tensor]]:
                     yield parameter, value
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    (torch.compiler.disable(_look_at) if torch.compiler.is_compiling() else _look_at)(optimizer)
+class _Keywords(dict[str, Any]):
+    """A step's, which live as long as it runs. A plain dict cannot have a weak reference."""
 
 
-def _after_step(*_: Any) -> None:
-    meshes.thread.in_collective = False
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_look_at)(optimizer)
+    _look_at(optimizer)
+    held = _Keywords(kwargs)
+    meshes.thread.steps[id(held)] = held  # so that no guard waits on the host: Muon gathers many times for each weight
+    return args, held
 
 
 def _look_at(optimizer: Optimizer) -> None:
@@ -79,7 +83,6 @@ def _look_at(optimizer: Optimizer) -> None:
             _convert_state(optimizer)
             optimizer.register_load_state_dict_post_hook(_convert_state)
         _stepped[optimizer] = sizes, steps + 1
-    meshes.thread.in_collective = True  # Muon gathers many times for each weight
 
 
 def _convert_state(optimizer: Optimizer) -> None:

@@ -46,9 +46,9 @@ class DenseState:
 
     def gather(self, wanted: Collection[str], keep: bool) -> dict[str, Tensor]:
         """A collective. The ranks that `keep` the tensors get them in host memory."""
-        wholes: dict[int, Tensor | None] = {}
+        wholes: dict[int, Any] = {}
         for blank in (self.outline[name] for name in sorted(wanted)):
             if id(blank) not in wholes:
                 whole = to_dense(*self.entries[id(blank)])
                 wholes[id(blank)] = whole.cpu() if keep else None
-        return {name: whole for name in wanted if (whole := wholes[id(self.outline[name])]) is not None}
+        return {name: wholes[id(self.outline[name])] for name in wanted} if keep else {}

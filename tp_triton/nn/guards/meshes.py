@@ -24,6 +24,10 @@ _answers: WeakKeyDictionary[DeviceMesh, bool] = WeakKeyDictionary()
 class _Thread(threading.local):
     in_collective = False
 
+    def __init__(self) -> None:
+        # What each optimizer step that is under way holds. A step that raises calls no hook that could reset a flag.
+        self.steps: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
 
 thread = _Thread()
 
@@ -67,7 +71,7 @@ def split_axes(tensor: DTensor) -> list[int]:
 
 def require_all_ranks(tensor: DTensor, what: str, axes: Iterable[int] | None = None) -> None:
     """Before a collective that nothing in the program shows to be one. By default, over all of the mesh's axes."""
-    if thread.in_collective or tensor.is_meta or private.tracing() or private.in_backward():
+    if thread.in_collective or thread.steps or tensor.is_meta or private.tracing() or private.in_backward():
         return
     mesh, what = tensor.device_mesh, f"{what} of a sharded tensor of shape {list(tensor.shape)}"
     for group in map(mesh.get_group, range(mesh.ndim) if axes is None else axes):
