@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import all_reduce, host_time, model, overlap
+from bench import all_reduce, host_time, model, overlap, peak_memory
 from bench.common import model_row, results, summary
 from bench.common.race import Rig, WrongResult
 from bench.common.shapes import TINY, LayerCall
@@ -127,3 +127,11 @@ def test_the_ragged_cases_hold_and_can_fail(mesh):
         ragged.check_case(layer, shape, min(tokens, 134), sequence_parallel, mesh)
     with mock.patch("tp_triton.comm.link.Link.send", return_value=None), pytest.raises(WrongResult):
         ragged.check_cases(1, mesh)
+
+
+@pytest.mark.fallback
+@pytest.mark.long
+def test_peak_memory_measures_each_step_of_a_script(mesh):
+    rows = peak_memory.measure(64, 1, mesh)
+    assert len({row["case"] for row in rows}) == 7 and rows[0]["dense_bytes"] > 64 * 64 * 2 * 30
+    assert "merge_and_unload" in peak_memory.table(rows)
