@@ -116,7 +116,7 @@ def _refuse_tied_factors(config: Any) -> None:
 
 def _refuse_parameter(name: str) -> None:
     raise ValueError(
-        f"{name} would have an adapter on a bare parameter, as experts and routers do, which cannot be sharded: "
+        f"{name} has an adapter on a bare parameter, as experts and routers have, which cannot be sharded: "
         "list only linear layers, such as attention's, in target_modules"
     )
 
