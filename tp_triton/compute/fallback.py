@@ -189,15 +189,19 @@ def rotary_tables(
     transposed: bool,
 ) -> None:
     wide = torch.promote_types(q.dtype, torch.float32)
-    cos, sin = cos[:, None].to(wide), sin[:, None].to(wide)
-    upper, lower = -sin[..., :half], sin[..., -half:]
-    if transposed:
-        upper, lower = lower, upper
+    cos, sin = cos.unsqueeze(1).to(wide), sin.unsqueeze(1).to(wide)
+    (cos_a, cos_b), (sin_a, sin_b) = [
+        (t, t) if t.shape[3] == half else t.split_with_sizes([half] * 2, 3) for t in (cos, sin)
+    ]
+    upper, lower, sign = (sin_b, sin_a, 1) if transposed else (sin_a, sin_b, -1)
     for x, out in ((q, q_out), (k, k_out)):
         if x is not None and out is not None:
-            first, second, rest = x.to(wide).split([half, half, x.shape[3] - 2 * half], 3)
-            turned = first * cos[..., :half] + second * upper, first * lower + second * cos[..., -half:]
-            out.copy_(torch.cat([*turned, rest], 3))
+            sizes = [half, half, x.shape[3] - 2 * half]
+            (first, second, rest), outs = x.split_with_sizes(sizes, 3), out.split_with_sizes(sizes, 3)
+            torch.addcmul(first * cos_a, second, upper, value=sign, out=outs[0])
+            torch.addcmul(second * cos_b, first, lower, value=-sign, out=outs[1])
+            if sizes[2]:
+                outs[2].copy_(rest)
 
 
 def dropout(x: Tensor, out: Tensor, seed: Tensor, p: float, scale: float) -> None:
