@@ -98,7 +98,8 @@ class Recording(private.Watcher):
         if self._deaf or self._failed:
             return result
         if not isinstance(result, Tensor):
-            if any(isinstance(value, Tensor) for value in arguments):  # the host may go on to branch on its values
+            # The host may go on to branch on a tensor's values.
+            if not op.is_view and any(isinstance(value, Tensor) for value in arguments):
                 self.give_up()
         elif self._root_of(result) is None:
             if op.overloadpacket.__name__ in _ALLOCATIONS:

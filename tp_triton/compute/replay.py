@@ -40,6 +40,12 @@ def _watched() -> bool:
     return bool(trace.open_traces or private.dispatch_modes() or launcher.hooked())
 
 
+def recorded(replays: Replays, what: Hashable, tensors: Sequence[Any]) -> Any:
+    """The replay that `run` would use now, or None."""
+    known = replays.get(_key(what, tensors))
+    return None if known is _SEEN or _watched() else known
+
+
 def run(
     replays: Replays,
     what: Hashable,
@@ -54,9 +60,22 @@ def run(
     """
     if not launches_kernels(tensors[0]):
         return function()
+    return run_on_any_backend(replays, what, tensors, function, first, repeatable)
+
+
+def run_on_any_backend(
+    replays: Replays,
+    what: Hashable,
+    tensors: Sequence[Any],
+    function: Callable[[], list[Tensor]],
+    first: Callable[[], object] | None = None,
+    repeatable: bool = True,
+) -> list[Tensor]:
+    """For a function with so much Python that a replay is quicker even where PyTorch computes."""
     known = replays.get(key := _key(what, tensors), _NEW)
     if known is _NEW:  # most token counts of a prefill never come again, and recording is slow
         if first:
+            launcher.unrepeatable()  # of a caller that is being recorded
             first()
         if len(replays) >= _MOST:
             replays.clear()

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from tp_triton.compute.fallback import activate
-from tp_triton.models import compat, hints, randomness, tracing
+from tp_triton.models import compat, hints, one_token, randomness, tracing
 from tp_triton.models.attention import Projection, ready
 from tp_triton.models.linear import ModelDropout
 from tp_triton.models.mlp import FusedMLP
@@ -207,6 +207,7 @@ class BlockLayer(Role):
     is_last: bool
     kinds: dict[str, type] = field(default_factory=dict)  # of its modules, as `parallelize` left them
     decision: Decision = field(default_factory=Decision)
+    decoding: one_token.OneToken = field(default_factory=one_token.OneToken)
 
     def finish(self, module: nn.Module) -> None:
         parts = module.named_modules(remove_duplicate=False)
@@ -218,6 +219,9 @@ class BlockLayer(Role):
     ) -> Any:
         named = {**self.defaults, **dict(zip(self.arguments, args)), **kwargs}
         x = named.pop(self.arguments[0])
+        if tp_batch is None and self.decoding.can_repeat(x):
+            compare_inputs(module, self.group, "a layer", {"the hidden states": x})
+            return self.decoding.again(x, named, self.group)
         given_slice, gives_slice = tp_batch is not None and x.dim() == 2, tp_batch is not None and not self.is_last
         batch = tp_batch if tp_batch and given_slice else Batch(x.shape[0], x.shape[1])
         parts, reason = self.decision.about(module, self._decide)
@@ -229,7 +233,10 @@ class BlockLayer(Role):
             return self._sliced(y, batch) if gives_slice else y
         looked = compare_inputs(module, self.group, "a layer", {} if given_slice else {"the hidden states": x})
         # A step of decoding has too few tokens to be worth two more collectives.
-        if tp_batch is None and not (self.scatters and batch.length > 1):
+        if tp_batch is None and one_token.applies(x):
+            scale = float(getattr(module, self.shape.scale)) if self.shape.scale else None
+            y = self.decoding.run(partial(self._run, module), parts, x, named, self.group, self.shape.attention, scale)
+        elif tp_batch is None and not (self.scatters and batch.length > 1):
             y = self._run(module, parts, x, named, None)
         else:
             y = self._run(module, parts, x if given_slice else self._sliced(x, batch), named, batch)

@@ -12,6 +12,7 @@ from tp_triton import private
 from tp_triton.comm.agreement import debugging
 from tp_triton.comm.groups import link_named
 from tp_triton.comm.lockstep import FIRST_CALLS, LAYER, MODEL, Lockstep, Pace
+from tp_triton.kernels import launcher
 from tp_triton.kernels.device import capturing
 from tp_triton.ops.library import register
 from tp_triton.ops.slices import refuse_foreign_parameters
@@ -109,6 +110,8 @@ def choose_together(owner: nn.Module | str, group: str, layer: str, reason: str 
     if torch.compiler.is_compiling():
         if reason is not None:
             _choose_while_tracing(group, layer, reason)
+    elif (watcher := launcher.this_thread.watcher) is not None:  # another layer may change what the ranks last chose
+        watcher.call(choose_together, owner, group, layer, reason)
     elif lockstep := link_named(group).lockstep:
         lockstep.choose(lockstep.site(owner), layer, reason)
 

@@ -24,6 +24,7 @@ from torch import Tensor
 from tp_triton import private
 from tp_triton.comm.agreement import debugging
 from tp_triton.comm.groups import report_failure
+from tp_triton.kernels import launcher
 from tp_triton.ops import flat, repeats
 
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
@@ -107,6 +108,8 @@ class Op(Generic[Inputs, Settings]):
     def _run_forward(self, tensors: list[Any], save: bool, *fields: Any) -> list[Tensor]:
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
             raise NotImplementedError("an exported tp-triton layer has no backward: run it under torch.no_grad()")
+        if not self.repeatable:
+            launcher.unrepeatable()
         body = partial(self._outputs, tensors, save, run=True)
         return repeats.run((self.name, save), fields, tensors, body, self.repeatable, self.rehearsed)
 
@@ -235,7 +238,9 @@ def _register_on_group(name: str, schema: str, run: Callable[..., Any], fake: Ca
 
 def unobserved(tensors: Sequence[Any]) -> bool:
     """Whether the dispatcher would do nothing but call the op's function, which at one token is worth saving."""
-    if torch.compiler.is_compiling() or private.profiling() or private.dispatch_modes() or private.function_modes():
+    if torch.compiler.is_compiling() or private.profiling() or private.function_modes():
+        return False
+    if private.dispatch_modes() and launcher.this_thread.watcher is None:  # a recording sees into the ops
         return False
     return _PLAIN.issuperset(map(type, tensors)) and not tensors[0].is_meta
 
