@@ -428,6 +428,12 @@ profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 fp32_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
+def function_modes_but_device() -> bool:
+    """`torch.set_default_device` is a function mode too."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+
+
 def transforming() -> bool:
     """Whether forward-mode AD, a `torch.func` transform or `torch.jit.trace` is running."""
     forward_mode = torch.autograd.forward_ad._current_level >= 0

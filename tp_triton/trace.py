@@ -53,7 +53,15 @@ class Unfused(NamedTuple):
         return f"{self.layer}: not fused, so its parts run one by one ({self.reason})"
 
 
-Event = ScheduleChoice | GemmChoice | Collective | Unfused
+class Decoding(NamedTuple):
+    replayed: bool  # from this step of `generate()` on
+    reason: str
+
+    def __str__(self) -> str:
+        return f"generate: steps {'are replayed as a CUDA graph' if self.replayed else 'run eagerly'} ({self.reason})"
+
+
+Event = ScheduleChoice | GemmChoice | Collective | Unfused | Decoding
 
 
 @dataclass(eq=False)
@@ -76,6 +84,10 @@ class Trace:
     def unfused(self) -> list[Unfused]:
         return [event for event in self.events if isinstance(event, Unfused)]
 
+    @property
+    def decoding(self) -> list[Decoding]:
+        return [event for event in self.events if isinstance(event, Decoding)]
+
     def __str__(self) -> str:
         return "\n".join(map(str, self.events))
 
@@ -87,7 +99,7 @@ open_traces: list[Trace] = []  # of the process, not of a thread: on CUDA, backw
 def explain() -> Iterator[Trace]:
     """A context in which the layers record what they choose and why, in the order of their calls.
 
-    Print the result, or read its lists: `schedules`, `gemms`, `collectives` with their transports, and `unfused`.
+    Print the result, or read its lists: `schedules`, `gemms`, `collectives`, `unfused` and `decoding`.
     """
     open_traces.append(trace := Trace())
     try:

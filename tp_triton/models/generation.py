@@ -34,6 +34,8 @@ class Generates(Role):
                 "generate() needs the whole logits, but the output layer returns only this rank's classes: "
                 'give it the style "head" in the plan, not "column"'
             )
+        if kwargs.get("cache_implementation") == "paged":  # continuous batching, which has a thread of its own
+            return dense(*args, **kwargs)
         with one_thread(self.group):
             # It may be over before a sample is read, and is long enough to afford a comparison of its own.
             compare_now(self.group, "generate()", tensors_among(args, kwargs))

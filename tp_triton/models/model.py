@@ -1,5 +1,6 @@
 """What `parallelize` adds to a model as a whole, and to the Hugging Face and peft models inside it."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
@@ -12,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton import private
 from tp_triton.comm.lockstep import MODEL
 from tp_triton.models import compat, hints
+from tp_triton.models.batching import BatchesTogether
+from tp_triton.models.decoding import Decodes
 from tp_triton.models.generation import Generates
 from tp_triton.models.initialising import InitialisesAsDense, KeepsBuffers, without_modules
 from tp_triton.models.layer import Batch, BlockLayer
@@ -50,7 +53,8 @@ def apply(surgery: Surgery, whole: dict[str, dict[str, str]], plan: Any) -> None
         if module._non_persistent_buffers_set and name not in surgery.layers and (model := around.get(name)):
             roles.append(KeepsBuffers(without_modules(model)))
         if known and isinstance(module, compat.import_transformers().GenerationMixin):
-            roles += [BatchesTogether(), Generates(surgery.group)] if surgery.group else [BatchesTogether()]
+            roles.append(Decodes(surgery.group))
+            roles += [BatchesTogether(surgery.group), Generates(surgery.group)] if surgery.group else []
         if surgery.group and (known or (module is root and not _may_take_a_shard(surgery))):
             roles.append(ComparesInputs(surgery.group, known))
         for role in roles:
@@ -88,10 +92,11 @@ class Pretrained(Model):
     options: Options
 
 
-class BatchesTogether(Role):
-    @overrides("init_continuous_batching")
-    def begin(self, /, *args: Any, **kwargs: Any) -> None:
-        _refuse("continuous batching", "call generate() with a dynamic or a static cache")
+class _Thread(threading.local):
+    compared: frozenset[int] = frozenset()  # the ids of the inputs of the model whose call it is in
+
+
+_thread = _Thread()
 
 
 @dataclass(eq=False)
@@ -106,9 +111,16 @@ class ComparesInputs(Role):
         if torch.compiler.is_compiling():
             self._compare(model, args, kwargs)
             return dense(*args, **kwargs)
+        outer, given = _thread.compared, [id(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if given and self.all_replicated and outer.issuperset(given):  # as a causal LM passes them to its body
+            return dense(*args, **kwargs)
         with one_thread(self.group):
             self._compare(model, args, kwargs)
-            return dense(*args, **kwargs)
+            _thread.compared = frozenset(given if self.all_replicated else ())
+            try:
+                return dense(*args, **kwargs)
+            finally:
+                _thread.compared = outer
 
     def _compare(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = tensors_among(args, kwargs)
