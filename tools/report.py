@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from bench import host_time, layer_traffic
-from bench.common import results, summary
+from bench.common import results, step_time, summary
 from bench.common.results import Row
 from bench.common.shapes import FULL, HEADLINE
 from tools import pictures, plots
@@ -26,6 +26,7 @@ _FOLDERS = {
     "launch-path": "host",
     "host-time": "host",
     "layer-traffic": "traffic",
+    "generate-host": "generate",
 }  # the top of bench/results is for GPUs alone
 _TITLES = {
     "overlap-emulated": "overlap, with an emulated link",
@@ -33,6 +34,7 @@ _TITLES = {
     "all-reduce": "one all-reduce over peer memory, on real ranks",
     "model-emulated": "a model, with an emulated link",
     "model": "a model, on real ranks",
+    "generate": "generate(), on real ranks",
 }
 _MODELLED_TOKENS = (128, 512, 1024, 2048, 4096, 8192, 16384)
 _PEER_TARGETS = {512: 1.2, 2048: 1.3, 8192: 1.35}  # by tokens, for the whole layer
@@ -171,6 +173,11 @@ def host(folder: Path, page: Path) -> Iterator[str]:
     return _host_table("host-time", folder)
 
 
+def generating(folder: Path, page: Path) -> Iterator[str]:
+    for document in _documents(folder / _FOLDERS["generate-host"], results.MODELS):
+        yield from (_origin("Measured on", document), step_time.table(document["rows"]))
+
+
 def traffic(folder: Path, page: Path) -> Iterator[str]:
     for document in _documents(folder / _FOLDERS["layer-traffic"], results.MODELS):
         yield from (_origin("Counted on", document), layer_traffic.totals(document["rows"]))
@@ -197,7 +204,7 @@ def compiler(folder: Path, page: Path) -> Iterator[str]:
 
 def rewrite(folder: Path, page: Path) -> None:
     text = page.read_text("utf-8")
-    for section in (gpu, modelled, cards, peer, traffic, launch, transfer, search, host, compiler):
+    for section in (gpu, modelled, cards, peer, traffic, launch, transfer, search, host, generating, compiler):
         text = results.with_section(page, text, section.__name__, section(folder, page))
     page.write_text(text, "utf-8")
 

@@ -103,6 +103,7 @@ _EXTRAS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("hidden_share", "of the link hidden", "{:.0%}".format),
     ("chunks", "chunks", lambda sizes: " ".join(map(str, sizes))),
     ("options_us", "with other options, µs", lambda times: ", ".join(f"{n} {us:.0f}" for n, us in times.items())),
+    ("tokens_per_s", "tokens a second", lambda rates: ", ".join(f"{name} {n:.0f}" for name, n in rates.items())),
     ("peak_bytes", "peak MiB", lambda peaks: ", ".join(f"{name} {n / 2**20:.0f}" for name, n in peaks.items())),
     ("after_tuning", "tuned", lambda tuned: "yes" if tuned else "no"),
     ("stale", "sources", lambda stale: "stale" if stale else "current"),

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import all_reduce, host_time, model, overlap, peak_memory
+from bench import all_reduce, generate, host_time, model, overlap, peak_memory
 from bench.common import model_row, results, summary
 from bench.common.race import Rig, WrongResult
 from bench.common.shapes import TINY, LayerCall
@@ -87,6 +87,19 @@ def test_a_wrong_model_is_not_timed(mesh):
         pytest.raises(WrongResult, match="of ours"),
     ):
         next(model_row.rows(call, mesh, RIG, real=True))
+
+
+@pytest.mark.long
+@pytest.mark.fallback
+def test_generate_is_checked_and_then_timed_beside_the_dense_model(mesh):
+    pytest.importorskip("transformers")
+    with mock.patch("bench.common.llama.by_transformers", side_effect=OSError("no such peer")):
+        cases = generate.cases(mesh, RIG)
+    rows = [dict(suite=suite, case=case, tokens=count) | measured() for suite, case, count, measured in cases]
+    assert [row["tokens"] for row in rows] == [1, 16, 64] and "tokens a second" in summary.table("generate", rows)
+    assert all(set(row["tokens_per_s"]) == {"ours", "no graphs", "dense"} for row in rows)
+    with mock.patch("tp_triton.comm.link.Link.send", return_value=None), pytest.raises(WrongResult):
+        cases[0][3]()
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="host time is measured on CPUs")

@@ -15,10 +15,11 @@ import torch
 import triton
 
 import tp_triton as tp
-from bench.common import launch_path, stub_driver
+from bench.common import launch_path, step_time, stub_driver, stub_graphs
 from bench.common.link import imaginary_mesh
 from tp_triton import timer
 from tp_triton.compute import checked, first_use, race
+from tp_triton.models import decoding, watching
 from tp_triton.schedule import tables
 from tp_triton.sharding import local
 
@@ -151,3 +152,43 @@ def test_a_transfer_over_peer_memory_is_launched_again_with_the_same_bytes(on_st
     (first, again, elsewhere), address = on_stub(peer_launches)
     assert first == again and first.name == "exchange" and first.config[:4] == (1, 1, 1, 1024)
     assert elsewhere.parameters == [first.parameters[0], address.to_bytes(8, sys.byteorder), *first.parameters[2:]]
+
+
+def launches_of_generate():
+    """Those of the capture, and of the eager step that it is compared with; their number from then on; the replays."""
+    stub_driver.install()
+    with imaginary_mesh(torch.device("cpu"), launch_path.RANKS) as mesh, stub_graphs.Cuda().installed() as cuda:
+        model, steps = step_time.on_stub(1, mesh), []
+        capture_end = stub_graphs.Graph.capture_end
+
+        def ended(graph):
+            steps.append(calls[:])
+            capture_end(graph)
+
+        with (
+            stub_driver.watching() as calls,
+            mock.patch.object(cuda, "empty_cache", calls.clear),  # which comes just before the capture
+            mock.patch.object(stub_graphs.Graph, "capture_end", ended),
+            mock.patch.object(decoding._Call, "_difference", lambda *_: steps.append(calls[len(steps[0]) :])),
+            mock.patch.object(watching, "_OPS", (*watching._OPS, stub_driver.__name__)),
+        ):
+            step_time.generate(model, prompt=1, tokens=20)
+            return *steps, len(calls), cuda.graphs[0].replays
+
+
+def test_a_captured_step_has_the_eager_steps_launches_and_a_replay_has_none_from_the_host(on_stub):
+    """No kernel computes here, so the first replay is taken to be right."""
+    pytest.importorskip("transformers")
+    captured, eager, launches, replays = on_stub(launches_of_generate)
+    assert len(captured) >= 6 and [call[:4] for call in captured] == [call[:4] for call in eager]
+    assert (launches, replays) == (2 * len(captured), 19)
+
+
+def eager_layer_table():
+    with imaginary_mesh(torch.device("cpu"), launch_path.RANKS) as mesh:
+        return step_time.table([step_time.eager_layer(1, mesh)])
+
+
+def test_the_benchmark_times_an_eager_layer_of_generate(on_stub):
+    pytest.importorskip("transformers")
+    assert "at most 1.25: m" in on_stub(eager_layer_table)
