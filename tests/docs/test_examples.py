@@ -28,7 +28,7 @@ def folder(tmp_path):
 def run_example(name, *arguments):
     """What the script prints, on ranks that are already running. They outlive it, so their group stays."""
     with (
-        mock.patch.dict(os.environ, WORLD_SIZE=str(dist.get_world_size())),
+        mock.patch.dict(os.environ, WORLD_SIZE=str(dist.get_world_size()), RANK=str(dist.get_rank())),
         mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
         mock.patch.object(dist, "destroy_process_group"),
         redirect_stdout(io.StringIO()) as printed,

@@ -178,7 +178,7 @@ def test_bad_input_is_named_on_every_rank(mesh, tmp_path):
     with pytest.raises(TypeError, match="mesh"):
         tp.from_pretrained(base, "cuda")
     for file, changes, cause in [
-        (lora / "adapter_config.json", dict(use_dora=True), "only plain LoRA"),
+        (lora / "adapter_config.json", dict(alora_invocation_tokens=[3]), "alora_invocation_tokens"),
         (base / "config.json", dict(quantization_config=dict(quant_method="gptq")), "is quantized"),
     ]:
         rewrite(mesh, file, **changes)
