@@ -80,3 +80,16 @@ def test_parameters_that_one_group_or_none_uses_and_a_backward_pass_that_average
         with pytest.raises(RuntimeError, match=r"accelerator.backward\(loss\)"):
             optimizer.step()
         accelerator.free_memory()
+        with pytest.raises(RuntimeError, match="prepare the model again"):
+            accelerator.backward(loss(model, 0))
+
+
+@pytest.mark.long
+def test_a_model_that_an_evaluation_or_an_earlier_run_has_compiled_is_averaged(mesh, tmp_path):
+    model = in_two_groups(build("qwen2", num_hidden_layers=1))
+    with launched(), torch.compiler.set_stance("force_eager"):
+        trainer = trainer_for(model, tmp_path, 2, max_steps=1, save_strategy="no", torch_compile_backend="eager")
+        trainer.evaluate()
+        for _ in range(2):
+            trainer.train()
+            assert_same_on_all_ranks(tp.full_state_dict(model)["lm_head.weight"], mesh)

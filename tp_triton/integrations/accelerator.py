@@ -28,10 +28,10 @@ def watch(library: Any) -> None:
     ) -> Any:
         """All that evaluation mode changes is that the model is not wrapped in DDP."""
         _adopt(accelerator, model, trains=not evaluation_mode)
-        if isinstance(accelerator, ShardedAccelerator) and _is_sharded(model) and not evaluation_mode:
-            layout.check_averaged(model, accelerator.tp_mesh)
-            accelerator.tp_average(model)
-            evaluation_mode = True
+        if isinstance(accelerator, ShardedAccelerator) and not evaluation_mode:
+            accelerator.tp_has_stopped = False
+            if evaluation_mode := _is_sharded(model):
+                accelerator.tp_average(model)
         return original(accelerator, model, device_placement, evaluation_mode)
 
     wrap(library.Accelerator, "prepare", prepare)
@@ -87,17 +87,26 @@ class ShardedAccelerator:
     tp_in_trainer = False
     tp_all_write = False  # while each rank writes a file of its own
     tp_averagers: tuple[Averager, ...] = ()  # for each model that it trains, if there are several groups
+    tp_has_stopped = False  # averaging, and has prepared no model since
 
     def tp_average(self, model: nn.Module) -> None:
+        layout.check_averaged(model, self.tp_mesh)
+        self.tp_has_stopped = False
         if self.tp_ranks < dist.get_world_size() and all(each.model is not model for each in self.tp_averagers):
             self.tp_averagers += (Averager(model, self.tp_mesh),)
 
     def tp_stop_averaging(self) -> None:
         for averager in self.tp_averagers:
+            self.tp_has_stopped |= bool(averager.trained)
             averager.close()
         self.tp_averagers = ()
 
     def backward(self: Any, *args: Any, **kwargs: Any) -> None:
+        if self.tp_has_stopped:
+            raise RuntimeError(
+                "since free_memory() or the end of train(), this accelerator no longer averages gradients between the "
+                "tensor-parallel groups: prepare the model again"
+            )
         with ExitStack() as stack:
             for averager in self.tp_averagers if self.sync_gradients else ():
                 stack.enter_context(averager.averaging())

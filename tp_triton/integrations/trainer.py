@@ -113,6 +113,13 @@ class ShardedTrainer:
             if self.tp_mesh:
                 self.accelerator.tp_stop_averaging()
 
+    def _prepare_for_training(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The trainer does not prepare a model again that it has compiled, in an evaluation or an earlier run."""
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]
+        if self.tp_mesh:
+            self.accelerator.tp_average(self.model)
+        return prepared
+
     def get_batch_samples(self: Any, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """Each step starts here. Code that only the first rank runs, such as a logger's, may have drawn numbers."""
         processes.share_generators(self.tp_mesh)
