@@ -69,3 +69,10 @@ def test_other_sizes_on_other_ranks_and_fsdp2_are_refused(mesh):
         model.resize_token_embeddings(140 + whole["tp"].get_local_rank())
     with pytest.raises(ValueError, match="before fully_shard"):
         fully_shard(model, mesh=whole["dp"]).resize_token_embeddings(140)
+
+
+def test_a_head_with_a_column_for_each_token_is_refused(mesh):
+    model = tp.parallelize(as_loaded("mobilebert", "MaskedLM"), mesh, {"*.embeddings.embedding_transformation": "head"})
+    with pytest.raises(ValueError, match="resize the dense model"):
+        model.resize_token_embeddings(140)
+    assert len(model.get_input_embeddings().weight) == VOCAB

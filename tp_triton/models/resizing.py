@@ -49,6 +49,11 @@ class Resizes(Role):
     def head(self, model: Any, dense: Callable[..., Any], /, old_lm_head: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(old_lm_head, nn.Linear):
             return dense(old_lm_head, *args, **kwargs)
+        if kwargs.get("transposed"):
+            raise ValueError(
+                f"{type(model).__name__} has a weight with a column for each token, which cannot be resized in a "
+                "sharded model: resize the dense model, and then call tp_triton.parallelize"
+            )
         _resize(model, old_lm_head, dense, args, kwargs)
         return old_lm_head
 
