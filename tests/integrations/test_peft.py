@@ -244,6 +244,7 @@ def test_what_a_sharded_model_cannot_have_is_refused_before_it_is_changed(mesh, 
         (peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True), "ensure_weight_tying"),
         (peft.LoraConfig(modules_to_save=["o_proj"]), "modules_to_save cannot copy"),
         (peft.LoraConfig(trainable_token_indices=dict(up_proj=[1])), "an embedding or a head"),
+        (peft.LoraConfig(trainable_token_indices=[3, -1]), "a negative id"),
         (peft.IA3Config(), "IA3Config: only LoRA"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PromptTuningConfig: only LoRA"),
     ]:

@@ -96,6 +96,10 @@ def _check_config(adapter: str, config: Any, is_late: bool) -> None:
         raise ValueError(f"the adapter {adapter!r} has {option}, which a sharded model does not support")
     if is_late and not str(start).lower().startswith(_DRAWN + _FROM_THE_WEIGHT):
         _refuse_late(adapter, "init_lora_weights", start)
+    tokens = config.trainable_token_indices or ()
+    for ids in tokens.values() if isinstance(tokens, dict) else [tokens]:
+        if min(ids, default=0) < 0:  # no rank would hold that row
+            raise ValueError(f"the adapter {adapter!r} has a negative id in trainable_token_indices: {min(ids)}")
     _refuse_tied_factors(config)
 
 
