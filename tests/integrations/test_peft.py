@@ -164,6 +164,22 @@ def test_layers_stay_blocks_while_adapters_come_and_go(mesh, tmp_path):
     assert str(explained(ours.unload().requires_grad_().train())) == plain
 
 
+def test_adapters_with_dora_run_together_only_in_the_order_of_their_names(mesh):
+    ours, dense = (seeded(adapted, model, use_dora=True) for model in pair(mesh, "qwen2"))
+    for model in (ours, dense):
+        train(model, adam(model), [1])  # until then, DoRA scales by one
+        seeded(model.add_adapter, "second", peft.LoraConfig(target_modules=LINEAR, init_lora_weights=False))
+    for model in (ours, dense):
+        model.base_model.set_adapter(["second", "default"])
+    reversed_logits = dense(**batch()).logits
+    with pytest.raises(ValueError, match=r"list them as \['default', 'second'\]"):
+        ours(**batch())
+    for model in (ours, dense):
+        model.base_model.set_adapter(["default", "second"])
+    assert_same_logits(ours, dense)
+    assert (dense(**batch()).logits - reversed_logits).abs().max() > 1e-3
+
+
 def test_transformers_own_methods_add_save_and_load_an_adapter(mesh, tmp_path):
     (ours, dense), config = pair(mesh, "llama"), peft.LoraConfig(target_modules=LINEAR, init_lora_weights=False)
     fresh = copy.deepcopy(ours)

@@ -136,9 +136,16 @@ def _on_gathered(layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _sorted_adapters(layer: Any) -> list[str]:
-    """The program may have taken them from a set."""
-    active = layer.active_adapter
-    return [active] if isinstance(active, str) else sorted(active)
+    """The program may have taken them from a set. Their order matters only to DoRA, which scales those before it."""
+    if isinstance(active := layer.active_adapter, str):
+        return [active]
+    own = [name for name in active if name in layer.r]
+    if own != sorted(own) and any([name in layer.lora_variant for name in own]):
+        raise ValueError(
+            f"a sharded model applies adapters in the order of their names, and with DoRA that gives another result "
+            f"than {own}: list them as {sorted(own)}"
+        )
+    return sorted(active)
 
 
 class ShardedLora(Merges):
