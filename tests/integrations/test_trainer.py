@@ -345,6 +345,16 @@ def test_groups_of_one_rank(mesh, tmp_path):
         assert_close(history(trainer_for(model, tmp_path, 4, max_steps=2)), steps)
 
 
+def test_with_no_launcher_a_trainer_takes_one_of_several_gpus(tmp_path):
+    with alone():
+        args = arguments(tmp_path)
+        args._n_gpu = 8
+        with pytest.warns(UserWarning, match="one of the 8 GPUs") as caught:
+            trainer = transformers.Trainer(tp.parallelize(build("gpt2"), None), args)
+        assert caught.pop(UserWarning).filename == __file__
+        assert trainer._wrap_model(trainer.model) is trainer.model and args.train_batch_size == 4
+
+
 def summed(tokens):
     if dist.get_world_size() > 1:
         dist.all_reduce(tokens)

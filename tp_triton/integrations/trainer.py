@@ -1,5 +1,6 @@
 """What a `transformers.Trainer`, or a subclass such as TRL's, is given when its model is sharded."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -40,6 +41,13 @@ def _adopt(trainer: Any, mesh: DeviceMesh | None, stock: type) -> None:
     if mesh and (args.fsdp or args.deepspeed):
         option = "fsdp" if args.fsdp else "deepspeed"
         raise ValueError(f"the training argument {option} does not work with a sharded model. {layout.USE_FSDP}")
+    if args.n_gpu > 1:  # the trainer would use nn.DataParallel, whose replicas have no parameters for our ops to read
+        warnings.warn(
+            f"with no launcher, this model trains on one of the {args.n_gpu} GPUs, in batches of "
+            f"{args.per_device_train_batch_size}: start the program with torchrun to use them all",
+            stacklevel=5,
+        )
+        args._n_gpu = 1
     ranks = mesh.size() if mesh else 1
     if mesh and args.device.type == mesh.device_type == "cpu" and not args.use_cpu:
         args.use_cpu = True  # without which accelerate takes CPU ranks for as many programs
