@@ -71,6 +71,7 @@ def test_other_sizes_on_other_ranks_and_fsdp2_are_refused(mesh):
         fully_shard(model, mesh=whole["dp"]).resize_token_embeddings(140)
 
 
+@pytest.mark.long
 def test_a_head_with_a_column_for_each_token_is_refused(mesh):
     model = tp.parallelize(as_loaded("mobilebert", "MaskedLM"), mesh, {"*.embeddings.embedding_transformation": "head"})
     with pytest.raises(ValueError, match="resize the dense model"):
