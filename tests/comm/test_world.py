@@ -1,6 +1,7 @@
 """What `mesh="auto"` does on GPUs, through stand-ins. The examples' tests run it on real ranks."""
 
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import tp_triton as tp
 from tests.support.helpers import assert_equal
-from tests.support.models import build
+from tests.support.models import build, wait
 from tests.support.ranks import DEVICE
 from tp_triton.comm import world
 
@@ -43,3 +44,15 @@ def test_without_torchrun_the_model_is_on_one_device(tmp_path):
     assert_equal(tp.full_state_dict(model), dict(dense.state_dict()))
     with pytest.raises(TypeError, match="mesh must be a DeviceMesh"):
         tp.from_pretrained(tmp_path, "cuda")
+
+
+def test_at_exit_the_group_is_destroyed_only_if_every_rank_ends(mesh):
+    with mock.patch.object(world.dist, "destroy_process_group") as destroy:
+        with mock.patch.object(world.dist, "group", SimpleNamespace(WORLD=mesh.get_group())):
+            if mesh.get_local_rank() == 1:
+                with mock.patch.object(world, "_EXIT_PATIENCE_SECONDS", 0):
+                    world._end()
+            assert not destroy.called
+            wait(mesh)
+            world._end()
+        assert destroy.call_count == 1

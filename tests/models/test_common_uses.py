@@ -160,3 +160,11 @@ def test_checkpointing_may_be_turned_on_before_sharding_and_its_hook_removed_aft
     assert embed(batch()["input_ids"]).requires_grad
     model.disable_input_require_grads()
     assert not embed(batch()["input_ids"]).requires_grad
+
+
+@pytest.mark.fallback
+def test_a_model_with_gradients_can_be_copied(mesh):
+    """K's and V's are views of one buffer."""
+    ours, dense = pair(mesh, "llama")
+    assert_step_as_dense(ours, dense, batch())
+    assert_close(copy.deepcopy(ours)(**batch()).logits, dense(**batch()).logits)

@@ -2,11 +2,15 @@
 
 import atexit
 import os
-import sys
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+
+from tp_triton.comm import meeting
+
+_EXIT_PATIENCE_SECONDS = 5.0
 
 
 def device_type() -> str:
@@ -35,6 +39,10 @@ def _take_own_gpu() -> None:
 
 
 def _end() -> None:
-    """A dense script never destroys the group, and NCCL warns of one that is left."""
-    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after an error, the others may never join in
-        dist.destroy_process_group()
+    """A dense script never destroys the group, and NCCL warns of one that is left.
+
+    Closing it could wait for ranks that are still at work, as after an error here, and torchrun would not stop them.
+    """
+    with suppress(dist.DistError):  # the store's host has gone
+        if dist.group.WORLD is not None and meeting.meet(dist.group.WORLD, "exit", seconds=_EXIT_PATIENCE_SECONDS):
+            dist.destroy_process_group()

@@ -27,6 +27,8 @@ def install() -> None:
     guard_operator(aten.equal.default, _compare)
     guard_operator(aten.allclose.default, _compare)
     guard_method("tolist", lambda _, tensor: _own_whole(tensor).tolist())
+    # PyTorch would give a view's offset as its address, and `deepcopy` would then take it for an ordinary tensor.
+    guard_method("data_ptr", lambda *_: 0)
     guard_method("__format__", _format)
     guard_method("__repr__", _represent)
     private.around_clipping_norm(_summed_norm)
