@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     aligned: bool = True  # whether TMA takes the operands
     widths: tuple[int, ...] = ()  # of several outputs in one launch, which add up to `n`
     depths: tuple[int, ...] = ()  # of several products in one sum, which add up to `k`
+    rank: int = 0  # of LoRA's term, which is that many more of K
 
     @property
     def itemsize(self) -> int:

@@ -15,6 +15,9 @@ class Epilogue(NamedTuple):
 
     Backward, the product is the gradient of that activated value, and `out` becomes the gradient of `pre`.
     `pre`, `up`, `d_up` and `hidden` have the output's shape, contiguous rows, and one row stride.
+
+    Either way, the product first gains LoRA's `low @ factor`, and the second product `low @ up_factor`. The GEMM adds
+    those in its loop over K, so `finish` takes none.
     """
 
     activation: str | None = None
@@ -28,6 +31,13 @@ class Epilogue(NamedTuple):
     hidden: Tensor | None = None  # backward: the forward's output, computed again
     bias_grads: Tensor | None = None  # backward: fp32 `[1 or 2, n]`, the column sums of `out` and of `d_up`
     padded: bool = False  # all that is written came of `pitch.new_matrix`, so the room after each row is free to use
+    low: Tensor | None = None  # `[m, rank]`
+    factor: Tensor | None = None  # `[rank, n]`. All of a launch's factors have the same strides.
+    up_factor: Tensor | None = None
+
+    @property
+    def without_lora(self) -> "Epilogue":
+        return self if self.low is None else self._replace(low=None, factor=None, up_factor=None)
 
     @property
     def written(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 One launch can read up to three weights, `b`, `b2` and `b3`. Joined along N, they share `a` and each has its own output.
 Joined along K, each has its own `a`, and one accumulator adds up the products.
+LoRA's term, `low @ factor`, is more steps of K after those, with a factor for each output.
 
 Arguments are flat because Triton's launcher finds descriptors only at the top level.
 """
@@ -85,6 +86,15 @@ def _choose(index: tl.tensor, starts: _Starts, first: tl.tensor, second: tl.tens
 
 
 @triton.jit
+def _instead(condition: tl.tensor, own: tl.tensor, other: tl.tensor) -> Any:
+    """`other`, if there is one and the condition holds. `tl.where` takes no descriptors."""
+    if other is not None:  # noqa: SIM102
+        if condition:
+            own = other
+    return own
+
+
+@triton.jit
 def _starts(first: tl.tensor, second: tl.tensor, third: tl.tensor, BLOCK: tl.constexpr) -> Any:
     start2 = tl.cdiv(first, BLOCK)
     start3 = start2 if second is None else start2 + tl.cdiv(second, BLOCK)
@@ -125,7 +135,7 @@ def _read_weight(
     return _rounded(read(matrix, shape, place.row, column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
 
 
-@triton.jit(do_not_specialize=["m", "k", "k2", "k3", "k_steps", "splits"])  # any of the first four can count tokens
+@triton.jit(do_not_specialize=["m", "k", "k2", "k3", "k_steps", "splits", "rank"])  # the first four may count tokens
 def gemm(
     a: tl.tensor, b: tl.tensor, b_up: tl.tensor, a_row: tl.tensor,
     a_column: tl.tensor, b_row: tl.tensor, b_column: tl.tensor,
@@ -136,6 +146,9 @@ def gemm(
     out2: tl.tensor, out2_row: tl.tensor, n2: tl.tensor, bias2: tl.tensor,
     b3: tl.tensor, a3: tl.tensor, a3_row: tl.tensor, k3: tl.tensor,
     out3: tl.tensor, out3_row: tl.tensor, n3: tl.tensor, bias3: tl.tensor,
+    low: tl.tensor, low_row: tl.tensor, low_column: tl.tensor, rank: tl.tensor,
+    factor: tl.tensor, factor2: tl.tensor, factor3: tl.tensor, up_factor: tl.tensor,
+    factor_tail: tl.tensor, up_factor_tail: tl.tensor, factor_row: tl.tensor, factor_column: tl.tensor,
     out: tl.tensor, out_row: tl.tensor, out_column: tl.tensor,
     residual: tl.tensor, residual_row: tl.tensor, residual_column: tl.tensor,
     bias: tl.tensor, bias_stride: tl.tensor, up_bias: tl.tensor, up_bias_stride: tl.tensor,
@@ -161,6 +174,9 @@ def gemm(
     finished = tl.program_id(0) - tl.num_programs(0)
     # With two accumulators, a flattened loop clears them while a wgmma is in flight, and ptxas serialises it.
     FLATTEN: tl.constexpr = TMA_IN and b_up is None
+    # Without TMA, LoRA's steps have a loop of their own, so the main one can keep its pointers. Two weights leave too
+    # few registers for that.
+    APART: tl.constexpr = low is not None and not TMA_IN and a2 is None and b_up is None
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WARP_SPECIALIZE):
         tile_m, tile_n = _corner(job if partials is None else job % tiles, tiles_m, tiles_n, GROUP_M)
         row, column = tile_m * BLOCK_M, _within(tile_n, n_starts, n2, n3) * BLOCK_N
@@ -170,24 +186,43 @@ def gemm(
         up_acc = tl.zeros((BLOCK_M, HEAD), tl.float32)
         tail_acc = tl.zeros((BLOCK_M, HEAD // 2), tl.float32)
         up_tail_acc = tl.zeros((BLOCK_M, HEAD // 2), tl.float32)
-        for count in range(k_steps):
-            step = first_step + count
-            depth = _within(step, k_starts, k2, k3) * BLOCK_K
-            length = _choose(step, k_starts, k, k2, k3) // K_DIVISOR * K_DIVISOR
-            weight = _pick(tile_n, n_starts, b, b2, b3) if k2 is None else _pick(step, k_starts, b, b2, b3)
-            source = Matrix(_pick(step, k_starts, a, a2, a3), _choose(step, k_starts, a_row, a2_row, a3_row), a_column)
-            left = read(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
-            left, place = _rounded(left, PRECISION), _Place(b_row, b_column, length, width, depth)
-            right = _read_weight(weight, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
-            if b_up is not None:
-                other = _read_weight(b_up, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
-                up_acc = tl.dot(left, other, up_acc, input_precision=PRECISION)
-            acc = tl.dot(left, right, acc, input_precision=PRECISION)
-            if b_tail is not None:
-                tail = _read_weight(b_tail, place, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED, PRECISION)
-                tail_acc = tl.dot(left, tail, tail_acc, input_precision=PRECISION)
-                tail = _read_weight(b_up_tail, place, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED, PRECISION)
-                up_tail_acc = tl.dot(left, tail, up_tail_acc, input_precision=PRECISION)
+        for loop in tl.static_range(2 if APART else 1):
+            begin, end = 0, k_steps
+            if APART:
+                middle = tl.minimum(tl.maximum(k_starts.end - first_step, 0), k_steps)
+                begin, end = (middle, k_steps) if loop == 1 else (0, middle)
+            for count in tl.range(begin, end, num_stages=1 if loop == 1 else None):
+                step = first_step + count
+                depth = _within(step, k_starts, k2, k3) * BLOCK_K
+                length = _choose(step, k_starts, k, k2, k3) // K_DIVISOR * K_DIVISOR
+                weight = _pick(tile_n, n_starts, b, b2, b3) if k2 is None else _pick(step, k_starts, b, b2, b3)
+                source = Matrix(_pick(step, k_starts, a, a2, a3), _choose(step, k_starts, a_row, a2_row, a3_row),
+                                a_column)
+                place = _Place(b_row, b_column, length, width, depth)
+                thin = loop == 1 if APART else step >= k_starts.end
+                if low is not None:
+                    depth = tl.where(thin, (step - k_starts.end) * BLOCK_K, depth)
+                    length = _multiple(tl.where(thin, rank, length), K_DIVISOR)
+                    weight = _instead(thin, weight, _pick(tile_n, n_starts, factor, factor2, factor3))
+                    source = Matrix(_instead(thin, source.base, low), tl.where(thin, low_row, source.row_stride),
+                                    tl.where(thin, low_column, a_column))
+                    place = _Place(tl.where(thin, factor_row, b_row), tl.where(thin, factor_column, b_column), length,
+                                   width, depth)
+                left = read(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
+                left = _rounded(left, PRECISION)
+                right = _read_weight(weight, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
+                if b_up is not None:
+                    weight = _instead(thin, b_up, up_factor)
+                    other = _read_weight(weight, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
+                    up_acc = tl.dot(left, other, up_acc, input_precision=PRECISION)
+                acc = tl.dot(left, right, acc, input_precision=PRECISION)
+                if b_tail is not None:
+                    narrow = _instead(thin, b_tail, factor_tail)
+                    tail = _read_weight(narrow, place, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED, PRECISION)
+                    tail_acc = tl.dot(left, tail, tail_acc, input_precision=PRECISION)
+                    narrow = _instead(thin, b_up_tail, up_factor_tail)
+                    tail = _read_weight(narrow, place, column + HEAD, BLOCK_K, TAIL, TMA_IN, B_TRANSPOSED, PRECISION)
+                    up_tail_acc = tl.dot(left, tail, up_tail_acc, input_precision=PRECISION)
 
         finished += tl.num_programs(0)
         tile_m, tile_n = _corner(finished if partials is None else finished % tiles, tiles_m, tiles_n, GROUP_M)

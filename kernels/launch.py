@@ -21,13 +21,18 @@ MOST_JOINED = 2
 # Rows, columns and warps, at 16 elements a thread. The large tile keeps memory busy with one block an SM, as beside a
 # transfer, and leaves a quarter as many rows of column sums.
 _FINISH_SMALL, _FINISH_LARGE = (16, 128, 4), (64, 128, 16)
+_NO_LORA = dict.fromkeys((
+    "low", "low_row", "low_column", "rank", "factor", "factor2", "factor3", "up_factor", "factor_tail",
+    "up_factor_tail", "factor_row", "factor_column",
+))  # fmt: skip
 
 
 class Joined(NamedTuple):
     """One more weight in a GEMM's launch, with the first one's strides. Those of one launch are all of one kind:
 
     - with an `a`, `a @ b` is added to the first product, before the epilogue;
-    - with an `out`, that gets the first `a` times `b`, plus `bias`. The epilogue then has a bias at most.
+    - with an `out`, that gets the first `a` times `b`, plus `bias`. The epilogue then has a bias and
+      LoRA's term at most. With that term, each has a `factor`.
 
     Its `a` or `out` has the first one's column stride, and its bias the first one's stride.
     """
@@ -36,6 +41,11 @@ class Joined(NamedTuple):
     a: Tensor | None = None
     out: Tensor | None = None
     bias: Tensor | None = None
+    factor: Tensor | None = None
+
+
+def factors_of(epilogue: Epilogue, joined: Sequence[Joined]) -> list[Tensor]:
+    return [t for t in (epilogue.factor, epilogue.up_factor, *(part.factor for part in joined)) if t is not None]
 
 
 def describe(
@@ -51,10 +61,14 @@ def describe(
     layout = "NT"[transposed(a)] + "NT"[transposed(b)]
     operands = (a, b, b_up, *(operand for part in joined for operand in (part.a, part.b)))
     aligned = all(tma_reads(operand, transposed(operand)) for operand in operands if operand is not None)
-    parts = (sizes if len(sizes) > 1 else () for sizes in (widths, depths))
+    rank = 0
+    if (low := epilogue.low) is not None:  # its tiles go into the same buffers as the other operands'
+        rank, aligned = low.shape[1], aligned and tma_reads(low, transposed(a))
+        aligned = aligned and all(tma_reads(factor, transposed(b)) for factor in factors_of(epilogue, joined))
+    widths, depths = (sizes if len(sizes) > 1 else () for sizes in (widths, depths))
     wide = epilogue.residual is not None and epilogue.residual.itemsize > a.itemsize
     name = f"{epilogue.name}+fp32" if wide else epilogue.name
-    return Problem(m, n, k, dtype, layout, name, 1 if b_up is None else 2, aligned, *parts)
+    return Problem(m, n, k, dtype, layout, name, 1 if b_up is None else 2, aligned, widths, depths, rank)
 
 
 def launch_gemm(
@@ -98,7 +112,15 @@ def launch_gemm(
             more |= {f"a{number}": left(part.a), f"a{number}_row": None if tma else part.a.stride(0)}
             more[f"k{number}"] = part.a.shape[1]
         more |= _joined_output(number, part, tile)
-    depths = problem.depths or (k,)
+    more |= _NO_LORA
+    if (low := epilogue.low) is not None and (factor := epilogue.factor) is not None:
+        strides = (0, 0, 0, 0) if tma else (*low.stride(), *factor.stride())
+        more |= dict(zip(("low_row", "low_column", "factor_row", "factor_column"), strides))
+        more |= dict(low=left(low), rank=problem.rank, factor=right(factor), up_factor=right(epilogue.up_factor))
+        more |= {f"factor{number}": right(part.factor) for number, part in enumerate(joined, 2)}
+        if tail:
+            more |= dict(factor_tail=right(factor, tail), up_factor_tail=right(epilogue.up_factor, tail))
+    depths = (*(problem.depths or (k,)), problem.rank)
     k_steps = max(1, cdiv(sum(cdiv(depth, config.block_k) for depth in depths), splits))  # with k = 0, one of nothing
     # Triton is told only what widens a load, or it would compile again for each kind of token count.
     m_divisor = 16 if not tma and problem.layout[0] == "T" and m % 16 == 0 else 1

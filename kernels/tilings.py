@@ -167,7 +167,7 @@ def _fast_loads(problem: Problem, card: Card) -> tuple[bool, bool]:
     fast = problem.aligned and problem.itemsize == 2
     # Pointer loads are vectorised only along a side that Triton sees is a multiple of 16. Scalar ones need small tiles.
     sides = (problem.k if problem.layout[0] == "N" else problem.m, problem.n if problem.layout[1] == "N" else problem.k)
-    return fast and prefers_tma(card), fast and not any(side % 16 for side in (*sides, *problem.depths))
+    return fast and prefers_tma(card), fast and not any(side % 16 for side in (*sides, *problem.depths, problem.rank))
 
 
 def _family(problem: Problem, card: Card, sms: int) -> list[Tiling]:
@@ -202,6 +202,8 @@ def _within_registers(config: Config, problem: Problem) -> Config:
     if config.tma or config.block_m * config.block_n < 128 * 32 * config.warps:
         return config
     # The accumulators take half of each thread's registers, and pointers most of the rest.
+    if problem.rank and problem.ways == 2 and config.warps == 8:
+        return replace(config, block_n=64, block_k=64)
     if problem.layout == "TN":
         return replace(config, subtiles=1) if config.warps == 8 else replace(config, stages=3, subtiles=2)
     if backward and config.warps == 4:

@@ -31,7 +31,8 @@ class GemmChoice(NamedTuple):
         n, k = (
             f"({'+'.join(map(str, parts))})" if parts else size for size, parts in ((p.n, p.widths), (p.k, p.depths))
         )
-        return f"  gemm {p.m}x{n}x{k} {p.layout} {p.dtype} {p.epilogue}: {how} ({self.reason})"
+        lora = f"+{p.rank} of LoRA" if p.rank else ""
+        return f"  gemm {p.m}x{n}x{k}{lora} {p.layout} {p.dtype} {p.epilogue}: {how} ({self.reason})"
 
 
 class Collective(NamedTuple):

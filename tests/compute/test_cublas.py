@@ -45,6 +45,7 @@ def case(name, dtype):
     saved, terms = {"pre": new(5, 24), "up": new(5, 24)}, (Joined(new(3, 24), new(5, 3)),)
     gated = {"b_up": new(8, 24), "epilogue": Epilogue("relu", new(24), new(24))}
     backward = Epilogue("relu", backward=True, d_up=new(5, 24), hidden=new(5, 24), bias_grads=wide[:2], **saved)
+    lora = {"low": new(5, 4), "factor": new(4, 24)}
     changes = {
         "plain": {},
         "bias": {"epilogue": Epilogue(bias=new(24))},
@@ -57,6 +58,15 @@ def case(name, dtype):
         "backward": {"epilogue": backward},
         "outputs": {"joined": (Joined(new(8, 7), None, new(5, 7), new(7)),)},
         "terms": {"joined": terms},
+        "lora": {"epilogue": Epilogue(bias=new(24), **lora)},
+        "lora, gated and saved": gated
+        | {"epilogue": gated["epilogue"]._replace(up_factor=new(4, 24), **lora, **saved)},
+        "lora, backward": {"epilogue": backward._replace(**lora)},
+        "lora, outputs": {
+            "epilogue": Epilogue(**lora),
+            "joined": (Joined(new(8, 7), None, new(5, 7), None, new(4, 7)),),
+        },
+        "lora, terms into fp32": {"out": wide, "joined": terms, "epilogue": Epilogue(**lora)},
         "into fp32": {"out": wide},
         "terms added to fp32 in place": {"out": wide, "joined": terms, "epilogue": Epilogue(residual=wide)},
     }
@@ -67,6 +77,11 @@ def case(name, dtype):
     ("name", "ops", "passes"),
     [
         ("plain", "mm", 0),
+        ("lora", "addmm addmm", 0),
+        ("lora, gated and saved", "addmm addmm addmm addmm", 1),
+        ("lora, backward", "mm addmm sum", 1),
+        ("lora, outputs", "mm addmm mm addmm", 0),
+        ("lora, terms into fp32", "mm mm mm", 1),
         ("bias", "addmm", 0),
         ("residual", "addmm", 0),
         ("bias and residual in place", "addmm", 1),

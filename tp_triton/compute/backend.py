@@ -27,6 +27,8 @@ class Backend(NamedTuple):
     dropout: Callable[[Tensor, Tensor, Tensor, float, float], None]
     loss_statistics: Callable[..., None]
     loss_gradient: Callable[..., None]
+    pack: Callable[..., None]
+    masked: Callable[..., None]
 
 
 TRITON = Backend(
@@ -40,6 +42,8 @@ TRITON = Backend(
     dropout.launch_dropout,
     checked.loss_statistics,
     checked.loss_gradient,
+    checked.pack,
+    checked.masked,
 )
 FALLBACK = Backend(
     "torch",
@@ -52,6 +56,8 @@ FALLBACK = Backend(
     fallback.dropout,
     fallback.loss_statistics,
     fallback.loss_gradient,
+    fallback.pack,
+    fallback.masked,
 )
 ON_CPU = TRITON if INTERPRETED else FALLBACK
 dry_runs: list[list[Any]] = []

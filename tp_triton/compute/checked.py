@@ -18,6 +18,7 @@ from tp_triton.compute.scratch import Scratch, difference, kind
 from tp_triton.kernels import launch, loss
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.lora import MASK_STEPS, Factors, Mask, launch_masked, launch_pack
 from tp_triton.kernels.loss import Labels
 from tp_triton.kernels.norm import launch_norm, launch_norm_backward
 from tp_triton.kernels.rotary import launch_rotary, launch_rotary_tables
@@ -183,6 +184,30 @@ def rotary_tables(
     arguments = q, k, q_out, k_out, cos, sin, half, transposed
     constants = q.shape[1], 0 if k is None else k.shape[1], cos.shape[2], half, transposed
     _run("rotary tables", launch_rotary_tables, fallback.rotary_tables, arguments, recipe, constants)
+
+
+def pack(stacked: Tensor, diagonal: Tensor, layers: Sequence[Factors]) -> None:
+    def recipe(new: Scratch, rows: int) -> Sequence[Any]:
+        def drawn(factor: Tensor | None) -> Tensor | None:
+            return None if factor is None else new.rows(factor).contiguous()
+
+        given = [layer._replace(a=drawn(layer.a), b=drawn(layer.b)) for layer in layers]
+        return new.rows(stacked, None, "A"), new.rows(diagonal, None, "B"), given
+
+    factors = [factor for layer in layers for factor in layer[:2]]
+    constants = tuple(map(kind, factors)), len(stacked), diagonal.shape[1]
+    _run("LoRA's factors", launch_pack, fallback.pack, (stacked, diagonal, layers), recipe, constants, stacked.dtype)
+
+
+def masked(wide: Tensor, low: Tensor, a: Tensor, mask: Mask, result: str) -> None:
+    def recipe(new: Scratch, rows: int) -> Sequence[Any]:
+        seed, places = new.integers(mask.seed, (1,), 0, 2**62), new.integers(mask.places, (rows,), 0, _LAST_POSITION)
+        drawn = {"wide": new.rows(wide, rows), "low": new.rows(low, rows), "a": new.rows(a)}
+        new.results[result] = drawn[result]
+        return *drawn.values(), Mask(seed, places, 1, MASK_STEPS // 4), result
+
+    arguments, constants = (wide, low, a, mask, result), (result, len(a))
+    _run("LoRA's dropout", launch_masked, fallback.masked, arguments, recipe, constants)
 
 
 def _labels(new: Scratch, labels: Labels, rows: int, classes: int) -> Labels:

@@ -16,10 +16,9 @@ _PIECE = 2**25  # elements of fp32 products that are held at a time
 
 def matmul(gemm: Gemm, sms: int) -> None:
     """The epilogue's pass keeps to `sms` SMs. cuBLAS cannot be told to."""
-    a, _, out, e, b_up, _, joined = gemm
-    for part in joined:
-        if part.out is not None:
-            _add_up([(a, part.b)], part.bias, part.out)
+    a, out, e, b_up = gemm.a, gemm.out, gemm.epilogue.without_lora, gemm.b_up
+    for other in gemm.other_outputs():
+        _add_up(other.terms, other.epilogue.bias, other.out)
     if any(t is not None and t.dtype != a.dtype for t in (out, e.residual)):
         return _through_fp32(gemm, sms)
     if b_up is None and e.activation is None and e.pre is None and (e.bias is None or e.residual is None):
@@ -34,22 +33,22 @@ def matmul(gemm: Gemm, sms: int) -> None:
         first, second = new_matrix(a, *out.shape), None if b_up is None else new_matrix(a, *out.shape)
     _add_up(gemm.terms, e.bias, first)
     if b_up is not None and second is not None:
-        _add_up([(a, b_up)], e.up_bias, second)
+        _add_up(gemm.up_terms, e.up_bias, second)
     up = None if second is None else second[None]
     return checked.finish(first[None], up, out, e._replace(bias=None, up_bias=None), a.dtype, sms)
 
 
 def _through_fp32(gemm: Gemm, sms: int) -> None:
     """A product that ends in another dtype is rounded only once, to that."""
-    a, b, out, e, b_up, *_ = gemm
-    products = len(gemm.terms) + (b_up is not None)
+    a, b, out, e, *_ = gemm
+    products = len(gemm.terms) + len(gemm.up_terms)
     if out.dtype == torch.float32 and products == 1 and e.name == "none" and e.bias is None:
         return _widely(a, b, out)
     # In pieces, or a vocabulary head's fp32 gradient would be held twice. Column sums need all the rows at once.
     step = len(out) if e.bias_grads is not None else 128 * max(1, _PIECE // (128 * products * out.shape[1]))
     for start in range(0, len(out), step):
         piece = gemm.rows(slice(start, start + step))
-        checked.finish(*wide_products(piece), piece.out, piece.epilogue, a.dtype, sms)
+        checked.finish(*wide_products(piece), piece.out, piece.epilogue.without_lora, a.dtype, sms)
     return None
 
 
@@ -62,7 +61,7 @@ def wide_products(gemm: Gemm) -> tuple[Tensor, Tensor | None]:
             _widely(a, b, out[place])
         return out
 
-    return products(gemm.terms), None if gemm.b_up is None else products([(gemm.a, gemm.b_up)])
+    return products(gemm.terms), None if gemm.b_up is None else products(gemm.up_terms)
 
 
 def _add_up(terms: Terms, start: Tensor | None, out: Tensor) -> None:

@@ -4,13 +4,16 @@ Products are written with `out=`, which autocast leaves alone.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
+from tp_triton.kernels.lora import Factors, Mask, padded
 from tp_triton.kernels.loss import Labels
 
 _PIECE, _LOSS_PIECE = 2**20, 2**19  # elements that are widened at a time
@@ -48,6 +51,13 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, into
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None, joined: Sequence[Joined] = ()) -> None:
+    if (low := e.low) is not None:  # LoRA's term becomes a bias for each row
+
+        def term(factor: Tensor | None, bias: Tensor | None) -> Tensor | None:
+            return bias if factor is None else _product(low, factor, bias, _widest(a, out, e.residual), None)
+
+        joined = [part._replace(bias=term(part.factor, part.bias)) for part in joined]
+        e = e._replace(bias=term(e.factor, e.bias), up_bias=term(e.up_factor, e.up_bias))
     terms = [(part.a, part.b) for part in joined if part.a is not None]
     if terms and a.itemsize == 2 and (a.is_cpu or out.itemsize > 2):  # in one product, so that the sum is rounded once
         lefts, rights = zip((a, b), *terms)
@@ -60,15 +70,21 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None, 
             _product(a, part.b, part.bias, a.dtype, part.out)
 
 
+def _widest(*tensors: Tensor | None) -> torch.dtype:
+    """A product that goes into something wider must not be rounded on its way there."""
+    return max((t for t in tensors if t is not None), key=lambda t: t.itemsize).dtype
+
+
 def _matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None) -> None:
-    # A product that goes into something wider must not be rounded on its way there.
-    dtype = max((t for t in (a, out, e.residual) if t is not None), key=lambda t: t.itemsize).dtype
+    dtype = _widest(a, out, e.residual)
     if dtype != a.dtype and a.numel() > _PIECE and len(a) > 1 and e.pre is None:  # or `a` would be widened whole
         for rows in (slice(len(a) // 2), slice(len(a) // 2, None)):
-            _matmul(a[rows], b, out[rows], e if e.residual is None else e._replace(residual=e.residual[rows]), b_up)
+            added = {"residual": e.residual, "bias": e.bias, "up_bias": e.up_bias}
+            own: dict[str, Any] = {name: t[rows] for name, t in added.items() if t is not None and t.dim() == 2}
+            _matmul(a[rows], b, out[rows], e._replace(**own), b_up)
         return None
     if e.backward:
-        return activation_backward(_product(a, b, None, dtype, None), out, e)
+        return activation_backward(_product(a, b, e.bias, dtype, None), out, e)
     if e.residual is None and e.pre is None and b_up is None and (out.dtype == dtype or e.activation is None):
         _activate_(_product(a, b, e.bias, dtype, out), e.activation)
         return None
@@ -208,6 +224,48 @@ def dropout(x: Tensor, out: Tensor, seed: Tensor, p: float, scale: float) -> Non
     generator = torch.Generator().manual_seed(int(seed))
     keep = torch.rand(x.shape, generator=generator, dtype=torch.float32, device=x.device) >= p
     torch.mul(x * keep, scale, out=out)
+
+
+def pack(stacked: Tensor, diagonal: Tensor, layers: Sequence[Factors]) -> None:
+    for (a, b, width, start, a_scale, b_scale), target in zip(layers, diagonal):
+        target[:width].zero_()
+        if a is not None:
+            rows = stacked[start : start + padded(len(a))].zero_()
+            rows[: len(a)].copy_(a.to(_wide(a)) * a_scale)
+        if b is not None:
+            target[:width, start : start + b.shape[1]].copy_(b.to(_wide(b)) * b_scale)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def kept(mask: Mask, inputs: int) -> Tensor:
+    """`[tokens, inputs]`, as the kernel draws it: Philox 4x32 with ten rounds, in int64 that wraps round."""
+    word, c0, c1 = 0xFFFFFFFF, mask.places[:, None], torch.arange(cdiv(inputs, 8), device=mask.places.device)
+    c2, c3, k0, k1 = torch.full_like(c0, mask.stream), torch.zeros_like(c0), mask.seed, mask.seed >> 32
+    for _ in range(10):
+        one, other = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = ((other >> 32) ^ c1 ^ k0) & word, other & word, ((one >> 32) ^ c3 ^ k1) & word, one & word
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    halves = [half for each in (c0, c1, c2, c3) for half in (each & 0xFFFF, each >> 16)]
+    return torch.stack(halves, 2).flatten(1)[:, :inputs] >= mask.threshold
+
+
+def masked(wide: Tensor, low: Tensor, a: Tensor, mask: Mask, result: str) -> None:
+    dtype, step = _wide(low), max(1, len(wide) if wide.is_meta else _PIECE // max(1, wide.shape[1]))
+    total = a.new_zeros(a.shape, dtype=dtype)
+    for start in range(0, len(wide), step):
+        rows = slice(start, start + step)
+        keep = kept(mask._replace(places=mask.places[rows]), wide.shape[1])
+        if result == "low":
+            _product(wide[rows] * keep, a.T, None, dtype, low[rows])
+        elif result == "a":
+            total += _product(low[rows].T, wide[rows] * keep, None, dtype, None)
+        else:
+            wide[rows].add_(_product(low[rows], a, None, dtype, None).mul_(keep))
+    if result == "a":
+        a.copy_(total)
 
 
 def loss_statistics(logits: Tensor, labels: Labels, cap: float | None, out: Tensor) -> None:

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tp_triton.compute.backend import TRITON, backend_for
-from tp_triton.kernels.config import SMALL_BATCH, Card, Problem
+from tp_triton.kernels.config import SMALL_BATCH, Card, Problem, cdiv
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
-from tp_triton.kernels.launch import MOST_JOINED, Joined, describe
+from tp_triton.kernels.launch import MOST_JOINED, Joined, describe, factors_of
 from tp_triton.kernels.pitch import by_rows, repitched, tma_reads, transposed
 from tp_triton.kernels.tilings import prefers_tma
 
 # Copying an element takes an H100 about as long as multiplying it by 500 others at full rate. Scalar loads on small
 # tiles are assumed to run at a fifth of that rate, so a copy pays from about 150 uses.
 LEAST_USES = 256
+WEIGHTS = ("b", "b_up", "factor", "up_factor")  # the fields that are on the right of a product
 
 
 class Gemm(NamedTuple):
@@ -36,7 +37,26 @@ class Gemm(NamedTuple):
     @property
     def terms(self) -> list[tuple[Tensor, Tensor]]:
         """The products that add up to `out`."""
-        return [(self.a, self.b), *((part.a, part.b) for part in self.joined if part.a is not None)]
+        others = [(part.a, part.b) for part in self.joined if part.a is not None]
+        return self._with_lora(self.b, self.epilogue.factor) + others
+
+    @property
+    def up_terms(self) -> list[tuple[Tensor, Tensor]]:
+        """Those of a gated GEMM's second product."""
+        return [] if self.b_up is None else self._with_lora(self.b_up, self.epilogue.up_factor)
+
+    def _with_lora(self, b: Tensor, factor: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+        """LoRA's comes first. It is the smaller to round, and a large GEMM hides the reading of what it adds to."""
+        low = self.epilogue.low
+        return [(self.a, b)] if low is None or factor is None else [(low, factor), (self.a, b)]
+
+    def other_outputs(self) -> list["Gemm"]:
+        """Each of the `joined` outputs as a GEMM of its own."""
+        return [
+            Gemm(self.a, part.b, part.out, Epilogue(bias=part.bias, low=self.epilogue.low, factor=part.factor))
+            for part in self.joined
+            if part.out is not None
+        ]
 
     def map(self, change: Callable[[str, Tensor], Tensor]) -> "Gemm":
         """With each tensor replaced by `change(its field's name, it)`."""
@@ -48,7 +68,7 @@ class Gemm(NamedTuple):
 
     def rows(self, rows: slice) -> "Gemm":
         """The GEMM that gives those rows of the results."""
-        return self.map(lambda name, tensor: tensor if name in ("b", "b_up") or "bias" in name else tensor[rows])
+        return self.map(lambda name, tensor: tensor if name in WEIGHTS or "bias" in name else tensor[rows])
 
     def tensors(self) -> dict[str, Tensor]:
         fields = self._asdict() | self.epilogue._asdict()
@@ -83,6 +103,11 @@ def arranged(given: Gemm, card: Card) -> Gemm:
         lefts, rights = ([repitched(m) if _refused(m) else m for m in side] for side in (lefts, rights))
     if len({right.stride() for right in rights}) > 1:
         rights = [by_rows(right) if summed else by_rows(right.T).T for right in rights]
+    if epilogue.low is not None:
+        first, *others = _laid_out(factors_of(epilogue, joined), transposed(rights[0]))
+        epilogue = epilogue._replace(factor=first, up_factor=None if b_up is None else others[0])
+        if not summed:
+            joined = tuple(part._replace(factor=factor) for part, factor in zip(joined, others))
     if summed:
         lefts = [left if left.stride(1) == 1 else by_rows(left) for left in lefts]
         return Gemm(lefts[0], rights[0], out, epilogue, None, spare_sms, tuple(map(Joined, rights[1:], lefts[1:])))
@@ -91,6 +116,21 @@ def arranged(given: Gemm, card: Card) -> Gemm:
     bias, *biases = _alike([epilogue.bias, *(part.bias for part in joined)], rights)
     parts = tuple(part._replace(b=right, bias=bias) for part, right, bias in zip(joined, rights[1:], biases))
     return Gemm(lefts[0], rights[0], out, epilogue._replace(bias=bias), None, spare_sms, parts)
+
+
+def _laid_out(factors: list[Tensor], by_columns: bool) -> list[Tensor]:
+    """With the same strides, and the same side contiguous as the weights that they follow along K."""
+    if len({factor.stride() for factor in factors}) == 1 and transposed(factors[0]) == by_columns:
+        return factors
+    room = new_factors(factors[0], len(factors), len(factors[0]), max(f.shape[1] for f in factors), by_columns)
+    return [room[place, :, : factor.shape[1]].copy_(factor) for place, factor in enumerate(factors)]
+
+
+def new_factors(like: Tensor, count: int, rank: int, width: int, by_columns: bool) -> Tensor:
+    """`[count, rank, width]`, of which TMA can read each matrix."""
+    rows, columns = (cdiv(max(side, 1), 16) * 16 for side in (rank, width))
+    room = like.new_empty((count, columns, rows)).mT if by_columns else like.new_empty((count, rows, columns))
+    return room[:, :rank, :width]
 
 
 def _alike(biases: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Sequence[Tensor | None]:

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from tp_triton import private, timer
 from tp_triton.compute import cublas, fallback, first_use
-from tp_triton.compute.operands import Gemm, arranged
+from tp_triton.compute.operands import WEIGHTS, Gemm, arranged
 from tp_triton.compute.scratch import Scratch, difference, kind
 from tp_triton.kernels.config import Card, Config, Problem, cdiv
 from tp_triton.kernels.device import INTERPRETER, free_bytes
-from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import launch_gemm
 from tp_triton.schedule import tables
 from tp_triton.schedule.tables import Finding
@@ -90,6 +89,7 @@ def variant(gemm: Gemm, problem: Problem) -> Hashable:
 def _weight_kind(problem: Problem) -> Hashable:
     """In a weight's gradient the tokens are K."""
     sides = problem[:2] if problem.layout == "TN" else (*problem[1:3], *problem.widths, *problem.depths)
+    sides += (problem.rank,) if problem.rank else ()
     return tuple((min(side, 2), gcd(side, 16)) for side in sides)
 
 
@@ -120,14 +120,11 @@ def launch(gemm: Gemm, config: Config, sms: int) -> None:
 def _fault(sample: Gemm, config: Config, sms: int) -> str | None:
     """The reference is cuBLAS's product in fp32, and PyTorch's epilogue on that."""
     launch(sample, config, sms)
-    exact = sample.map(lambda name, t: t if name in ("a", "b", "b_up") else t.to(torch.float32, copy=True))
+    exact = sample.map(lambda name, t: t if name in ("a", "low", *WEIGHTS) else t.to(torch.float32, copy=True))
     for result in exact.results().values():
         result.fill_(torch.nan)  # they were copied from ours
-    fallback.finish(*cublas.wide_products(exact), exact.out, exact.epilogue)
-    for part in exact.joined:
-        if part.out is not None:
-            alone = Gemm(exact.a, part.b, part.out, Epilogue(bias=part.bias))
-            fallback.finish(*cublas.wide_products(alone), part.out, alone.epilogue)
+    for each in (exact, *exact.other_outputs()):
+        fallback.finish(*cublas.wide_products(each), each.out, each.epilogue)
     return difference(sample.results(), exact.results(), sample.problem.dtype)
 
 
@@ -147,7 +144,8 @@ class _Sides(NamedTuple):
         matrices = sum(
             tensor.shape == gemm.out.shape for tensor in (gemm.out, *gemm.epilogue) if isinstance(tensor, Tensor)
         )
-        return (m + n * ways) * k * itemsize + m * n * (matrices * (itemsize + 4) + 4 * (ways + len(self.depths) + 2))
+        k, products = k + gemm.problem.rank, 1 + len(gemm.terms) + len(gemm.up_terms)
+        return (m + n * ways) * k * itemsize + m * n * (matrices * (itemsize + 4) + 4 * (products + 2))
 
     def covering(self, gemm: Gemm, config: Config, card: Card) -> "_Sides":
         """Sides that reach all of the kernel, whatever this call's own: whole and ragged tiles, and more steps over K
@@ -179,14 +177,17 @@ class _Sides(NamedTuple):
 def _sample(gemm: Gemm, sides: _Sides, card: Card) -> Gemm:
     """Random tensors in the GEMM's layouts. Products have unit variance, which is where the activations bend."""
     new, std = Scratch(gemm.a.device), max(1, sum(sides.depths)) ** -0.5
+    rank = gemm.problem.rank
+    stds = {"b": std, "b_up": std} | dict.fromkeys(("factor", "up_factor"), max(1, rank) ** -0.5)
 
     def drawn(fields: Any, n: int, k: int) -> Any:
         m, changes = sides.rows[0], {}
         for name, tensor in fields._asdict().items():
             if isinstance(tensor, Tensor):
                 shapes = {"a": (m, k), "b": (k, n), "b_up": (k, n), "bias_grads": (len(tensor), n)}
+                shapes |= {"low": (m, rank), "factor": (rank, n), "up_factor": (rank, n)}
                 shape = shapes.get(name, (m, n)[-tensor.dim() :])
-                changes[name] = new.like(tensor, shape, std if name in ("b", "b_up") else 1.0)
+                changes[name] = new.like(tensor, shape, stds.get(name, 1.0))
         return fields._replace(**changes)
 
     count = 1 + len(gemm.joined)

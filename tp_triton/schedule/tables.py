@@ -92,6 +92,7 @@ def gemm_key(card: Card, problem: Problem, sms: int | None = None) -> str:
     epilogue = problem.epilogue + ("+gated" if problem.ways > 1 else "")
     for sides, name in ((problem.widths, "outputs"), (problem.depths, "terms")):
         epilogue += f"+{len(sides)} {name}" if sides else ""
+    epilogue += "+lora" if problem.rank else ""
     key = f"{card.name}|triton {triton.__version__}|{problem.dtype}|{layout}|{epilogue}|{'x'.join(map(str, sizes))}"
     return key + BESIDE * (sms is not None and sms < card.sms)
 

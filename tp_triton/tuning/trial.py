@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tp_triton.compute import cublas, fallback, race
-from tp_triton.compute.operands import Gemm
+from tp_triton.compute.operands import WEIGHTS, Gemm
 from tp_triton.kernels.config import Config, Problem, cdiv
 from tp_triton.kernels.device import card_of
 from tp_triton.verification import rounding
@@ -39,7 +39,7 @@ def with_random_data(gemm: Gemm, device: torch.device) -> Gemm:
     def random(name: str, like: Tensor) -> Tensor:
         room = max(size * stride for size, stride in zip(like.shape, like.stride()))  # with the last row's padding
         tensor = torch.empty(room, dtype=like.dtype, device=device).as_strided(like.shape, like.stride())
-        return tensor.normal_(std=like.shape[0] ** -0.5 if name in ("b", "b_up") else 1.0)
+        return tensor.normal_(std=like.shape[0] ** -0.5 if name in WEIGHTS else 1.0)
 
     return gemm.map(random)
 
