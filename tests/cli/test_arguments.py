@@ -31,6 +31,8 @@ from tp_triton.cli.main import main
         ("estimate --hidden 64 --heads 5", "64 does not divide into 5 heads"),
         ("estimate --hidden 64 --heads 4 --kv-heads 3", "4 heads are not a multiple of 3"),
         ("estimate --model x --heads 4", "cannot go with --heads"),
+        ("estimate --hidden 64 --lora-targets q", "need --lora-rank"),
+        ("estimate --hidden 64 --lora-rank 8 --lora-targets gate", "the MLP is not gated"),
         ("tune --hidden 64 --tokens 16 0", "from 1 to 16777216"),
         ("tune --hidden 64 --tp 3 --sequence-parallel", "16 tokens do not split evenly over 3 ranks"),
         ("tune --hidden 64 --json", "on a CUDA GPU, and there is none"),

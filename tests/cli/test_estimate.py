@@ -79,6 +79,17 @@ def test_the_backward_pass_does_twice_the_gemms_and_hides_its_reductions(capsys)
     assert 0.5 * sharded["modelled"]["link_ms"] < saved < sharded["modelled"]["link_ms"]
 
 
+def test_lora_costs_more_forward_and_less_backward(capsys):
+    options = ("", "--lora-rank 16 --lora-targets q v", "--lora-rank 16", "--lora-rank 16 --lora-dropout")
+    full, some, every, dropped = found = [report(capsys, f"{HEADLINE} --gated {flags}") for flags in options]
+    forward, backward = ([each[key]["overlapped_ms"] for each in found] for key in ("modelled", "modelled_backward"))
+    assert forward == sorted(set(forward)) and backward[1] < backward[2] < backward[3] < backward[0]
+    assert every["bytes_per_layer"] - full["bytes_per_layer"] == 2 * 7 / 8 * (7 * 16 * 8192 * 4)
+    assert every["memory_bytes"]["layer_adapters"] == 4 * 16 * (7 * 8192 + 4 * 1024 + 3 * 4096)
+    assert full["memory_bytes"]["layer_saved"] - some["memory_bytes"]["layer_saved"] == 2 * 8192 * (8192 - 2 * 16)
+    assert dropped["lora"]["dropout"] and "LoRA's factors" in estimate.render(dropped)
+
+
 def test_the_text_says_modelled_and_draws_every_chunk(capsys):
     chunks = report(capsys, HEADLINE)["modelled"]["chunks"]
     assert main(["estimate", *HEADLINE.split()]) == 0

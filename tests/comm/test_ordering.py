@@ -85,6 +85,13 @@ def test_any_legal_order_gives_the_serial_result(layer, sequence_parallel):
         check_layer(seed, layer, sequence_parallel, chunks=1 + seed % 5, **wider)
 
 
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_with_adapters_too(layer, sequence_parallel):
+    for seed, rate in enumerate((0.0, 0.0, 0.5)):
+        check_layer(seed, layer, sequence_parallel, chunks=1 + seed, lora=rate)
+
+
 def mutants():
     """`Pipeline`'s source without one of its waits, its events or its held reference."""
     source = inspect.getsource(pipeline.Pipeline)
@@ -140,7 +147,7 @@ def traced(scenario):
     def matmul(a, b, out, epilogue, b_up, spare_sms, joined, launch=flow.matmul):
         launch(a, b, out, epilogue, b_up, 0, joined)
         problem = describe(a, b, epilogue, b_up, joined)
-        gemms.append((sorted([problem.m, problem.n * problem.ways, problem.k]), PROFILE.sms - spare_sms))
+        gemms.append((sorted([problem.m, problem.n * problem.ways, problem.k + problem.rank]), PROFILE.sms - spare_sms))
 
     with (
         mock.patch.object(flow, "matmul", matmul),
@@ -154,10 +161,12 @@ def traced(scenario):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @pytest.mark.parametrize("count", [1, 3])
-def test_the_cost_model_plays_the_gemms_and_transfers_that_the_pipeline_issues(layer, sequence_parallel, count):
-    scenario = Scenario(layer, sequence_parallel, count, tokens=7)
+@pytest.mark.parametrize("lora", [None, 0.0])
+def test_the_cost_model_plays_the_gemms_and_transfers_that_the_pipeline_issues(layer, sequence_parallel, count, lora):
+    scenario = Scenario(layer, sequence_parallel, count, tokens=7, lora=lora)
     trace, gemms = traced(scenario)
     work = Work(layer, 8, tuple(scenario.parallel.widths), 2, layer in ("mlp", "block"), sequence_parallel, 4, 4)
+    work = work._replace(frozen=lora is not None, adapters=(16,) * (scenario.factors // 2))
     forward, backward = ([size * work.slices for size in choice.sizes] for choice in trace.schedules)
     beside, modelled, messages = chunks.plan_backward(work, 14, count, PROFILE).beside, [], []
     with (

@@ -42,7 +42,10 @@ from tp_triton.kernels.config import Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
 from tp_triton.kernels.tilings import defaults
+from tp_triton.ops import mlp
+from tp_triton.ops.parallel import Parallel
 from tp_triton.ops.rotary import TableInputs, rotate_by_tables
+from tp_triton.ops.tensors import MLP, Adapter, Adapters, Linear
 from tp_triton.schedule import tables
 from tp_triton.verification import runner
 
@@ -259,6 +262,32 @@ def test_pytorch_stands_in_for_any_other_kernel_that_is_wrong(tmp_path, module, 
     with process(tmp_path, None), mock.patch.object(module, launcher, wrong):
         with pytest.warns(UserWarning, match=rf"\|{name}\|\d+ wide gives wrong results"):
             torch.testing.assert_close(whole_model(), expected)
+        assert {fault.split("|")[2] for fault in first_use.faults()} == {name}
+
+
+def adapted_mlp(rate):
+    torch.manual_seed(0)
+    x, *factors = (randn(*shape).requires_grad_() for shape in [(5, 16), (3, 16), (24, 3), (17, 24), (16, 17)])
+    weights = MLP(Linear(randn(24, 16)), Linear(randn(24, 16)), Linear(randn(16, 24)))
+    adapters = Adapters(torch.tensor([1], device=DEVICE), None, Adapter(*factors[:2]), Adapter(*factors[2:]))
+    settings = mlp.Settings(Parallel("", 1, [24], frozen=True, scales=[0.1] * 3, rates=[rate] * 3), "silu")
+    y = mlp.mlp(x, weights, settings, adapters)
+    return y, *torch.autograd.grad(y.sum(), (x, *factors))
+
+
+@pytest.mark.parametrize(("launcher", "name"), [("launch_pack", "LoRA's factors"), ("launch_masked", "LoRA's dropout")])
+@pytest.mark.long
+def test_pytorch_stands_in_for_a_wrong_kernel_of_loras_and_the_right_ones_are_not_blamed(tmp_path, launcher, name):
+    rate = 0.5 if launcher == "launch_masked" else 0.0
+    right, expected = getattr(checked, launcher), adapted_mlp(rate)
+
+    def wrong(*arguments):
+        right(*arguments)
+        arguments[1 if rate and arguments[-1] == "low" else 0][:, -1] *= 1.1
+
+    with process(tmp_path, None), mock.patch.object(checked, launcher, wrong):
+        with pytest.warns(UserWarning, match=f"{name}.* gives wrong results"):
+            torch.testing.assert_close(adapted_mlp(rate), expected, rtol=1e-4, atol=1e-3)
         assert {fault.split("|")[2] for fault in first_use.faults()} == {name}
 
 

@@ -33,7 +33,8 @@ works = st.builds(
     st.sampled_from([2, 4, 8]),
     st.sampled_from([2, 4, 8]),
     **dict.fromkeys(("peer", "copies", "last_only"), st.just(False)),  # the schedule sets these
-)
+    adapters=st.just(()) | st.tuples(*[st.sampled_from([0, 1, 16, 256])] * 4),
+).map(lambda work: work._replace(adapters=work.adapters[: len(work.weights())]))
 SLOW_BESIDE = replace(NVLINK, capped=tuple((size, 1.5 * us) for size, us in NVLINK.all_reduce), beside_rate=0.8)
 links = st.sampled_from([SLOW_BESIDE, *(profiles.preset(link, 8) for link in profiles.LINKS)])
 LAYERS = [
@@ -77,6 +78,15 @@ def test_a_schedule_takes_peer_memory_only_where_its_messages_fit(work, tokens, 
 @pytest.mark.parametrize("tokens", [1, 64])
 def test_small_batches_are_one_chunk(tokens):
     assert schedule.plan(HEADLINE, tokens, None, NVLINK).sizes == (tokens,)
+
+
+@pytest.mark.parametrize("adapters", [(), (16,) * 4])
+def test_backward_is_cut_only_where_frozen_weights_leave_its_reduction_nothing_to_hide_behind(adapters):
+    trained = Work("block", 8192, (1024, 3584), 8, True, adapters=adapters)
+    assert schedule.plan_backward(trained, 8192, None, NVLINK).sizes == (8192,)
+    plan = schedule.plan_backward(frozen := trained._replace(frozen=True), 8192, None, NVLINK)
+    assert total_us(frozen, plan.sizes, NVLINK, plan.beside) < 0.95 * best_backward(frozen, [8192], NVLINK)[0]
+    assert schedule.plan_backward(frozen, 8192, 2, NVLINK).sizes == (4096, 4096)
 
 
 def test_the_headline_shape_is_cut_unevenly_and_says_why():
@@ -233,7 +243,8 @@ def test_a_training_step_never_expects_a_loss_and_both_passes_share_their_chunks
         schedule.plan(work, tokens, None, profile, True),
         schedule.plan_backward(work, tokens, None, profile),
     )
-    assert backward.sizes == (forward.sizes if work.sequence_parallel else (tokens,))
+    if work.sequence_parallel or not work.frozen:
+        assert backward.sizes == (forward.sizes if work.sequence_parallel else (tokens,))
     assert not work.sequence_parallel or step_us(forward.sizes) <= step_us([tokens])
 
 

@@ -9,7 +9,7 @@ from tp_triton.comm.link import Link
 from tp_triton.comm.peer.buffer import Buffer
 from tp_triton.ops import block, column, head_loss, mlp, row
 from tp_triton.ops.parallel import Parallel
-from tp_triton.ops.tensors import MLP, Block, Linear, Norm
+from tp_triton.ops.tensors import MLP, Adapter, Adapters, Block, Linear, Norm
 from tp_triton.schedule import profiles, transports
 
 LAYERS = ["column", "row", "mlp", "block"]
@@ -50,7 +50,10 @@ def at_once(collective, out, source):
 
 
 class Scenario:
-    def __init__(self, layer, sequence_parallel, chunks=3, reduce_dtype=None, tokens=6, size=8, dtype=torch.float32):
+    def __init__(
+        self, layer, sequence_parallel, chunks=3, reduce_dtype=None, tokens=6, size=8, dtype=torch.float32, lora=None
+    ):
+        """With `lora`, a rate of dropout, the weights are frozen and each has an adapter of rank 16."""
         widths = [size] * (2 if layer in ("block", "column") else 1)
         self.layer = layer
         self.parallel = Parallel("formula", 2, widths, chunks, sequence_parallel, reduce_dtype)
@@ -64,30 +67,42 @@ class Scenario:
             "block": [own, (size,), (size,), shard, *linear * 4],
         }
         self.tensors = [integers(*shape, dtype=dtype, most=1) for shape in shapes[layer]]
+        self.trained, self.factors = [True] * len(self.tensors), 0
+        if lora is not None:
+            count = shapes[layer].count((size, size))
+            self.parallel = self.parallel._replace(frozen=True, scales=[2.0] * count, rates=[lora] * count)
+            self.trained, self.factors = [len(shape) == 3 for shape in shapes[layer]] + [True] * 2 * count, 2 * count
+            self.tensors += [integers(*shape, most=1) for shape in [(16, size), (size, 16)] * count]
 
     def call(self, x, *rest):
+        adapters = None
+        if self.factors:
+            rest, factors = rest[: -self.factors], rest[-self.factors :]
+            adapters = Adapters(torch.tensor([3], device=x.device), *map(Adapter, factors[::2], factors[1::2]))
         if self.layer == "block":
             scale, shift, attended, *rest = rest
         linears = [Linear(*pair) for pair in zip(rest[::2], rest[1::2])]
         if self.layer == "column":
             sharded = [column.SHARDED] * 2
-            return torch.add(*column.column(x, tuple(linears), column.Settings(self.parallel, sharded, sharded, None)))
+            settings = column.Settings(self.parallel, sharded, sharded, None)
+            return torch.add(*column.column(x, tuple(linears), settings, adapters))
         if self.layer == "head and loss":
             tokens = x[..., 0].numel() * self.parallel.slices
             target = torch.arange(tokens, device=x.device) % x.shape[-1]
             return head_loss.head_loss(x, target, target != 1, *linears, head_loss.Settings(self.parallel, x.shape[-1]))
         if self.layer == "row":
-            return row.row(x, *linears, self.parallel)
+            return row.row(x, *linears, self.parallel, adapters)
         if self.layer == "mlp":
-            return mlp.mlp(x, MLP(*linears), mlp.Settings(self.parallel, "relu"))
+            return mlp.mlp(x, MLP(*linears), mlp.Settings(self.parallel, "relu"), adapters)
         weights = Block(linears[0], Norm(scale, shift), MLP(*linears[1:]))
-        return block.block(x, attended, weights, block.Settings(self.parallel, "relu", 1e-5, False))
+        return block.block(x, attended, weights, block.Settings(self.parallel, "relu", 1e-5, False), adapters)
 
     def run(self, deliver=at_once, serial=False, peer=False):
         """The inputs are made just before the call, and the results read just after it, on the caller's stream."""
-        inputs, link = [(tensor + 0).requires_grad_() for tensor in self.tensors], FormulaLink(deliver, peer)
+        inputs = [(tensor + 0).requires_grad_(trained) for tensor, trained in zip(self.tensors, self.trained)]
+        link, trained = FormulaLink(deliver, peer), [tensor for tensor in inputs if tensor.requires_grad]
         link.serial = serial
         with substitute("formula", link):
             y = self.call(*inputs)
             seen = y.detach() + 0
-            return [seen, *(grad + 0 for grad in torch.autograd.grad(y, inputs, seen.sign()))]
+            return [seen, *(grad + 0 for grad in torch.autograd.grad(y, trained, seen.sign()))]

@@ -28,7 +28,7 @@ from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import trial, tuner
 from tp_triton.tuning.candidates import candidates
-from tp_triton.tuning.shard import Shard
+from tp_triton.tuning.shard import Lora, Shard
 
 CARD = card_of(torch.device(DEVICE))
 GPT = Sizes(32, 64, 2, 2, 16, 1, 0, "gelu", False, True, "layer")
@@ -81,6 +81,13 @@ def test_the_problems_are_those_of_every_ranks_shard(mesh, sequence_parallel):
     keys = {tables.gemm_key(CARD, attempt.problem) for attempt in found.values()}  # CPUs leave the link no SMs
     # The fallback has no need to copy the operands that TMA refuses. At these sizes, the kernels' path copies them all.
     assert {tables.gemm_key(CARD, gemm.problem._replace(aligned=True)) for gemm in gemms} < keys
+
+
+def test_an_adapted_gemm_is_judged_and_stored_under_a_key_of_its_own(cache, few):
+    shard = Shard(LLAMA, 1, torch.bfloat16, lora=Lora(8))
+    keys = tuner.problems(shard, [3], CARD, tables.known_profile(CARD, 1))
+    (row,) = tuner.tune(shard, [3], DEVICE, last_is_fastest, skip=[key for key in keys if "gated+lora|" not in key])
+    assert (row["rank"], row["timed"], row["rejected"]) == (32, 3, {})
 
 
 def test_the_problems_include_those_of_ranks_that_add_no_residual():

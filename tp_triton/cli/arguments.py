@@ -10,9 +10,9 @@ from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.models.plan import Options
 from tp_triton.models.sizes import Sizes, check_options, model_sizes
 from tp_triton.schedule.transports import TRANSPORTS
-from tp_triton.tuning.shard import Shard
+from tp_triton.tuning.shard import TARGETS, Lora, Shard
 
-MAX_RANKS, MAX_WIDTH, MAX_TOKENS = 1024, 2**20, 2**24
+MAX_RANKS, MAX_WIDTH, MAX_TOKENS, MAX_LORA_RANK = 1024, 2**20, 2**24, 4096
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _SIZE_FLAGS = ("intermediate", "heads", "kv_heads", "activation", "gated")
@@ -58,8 +58,18 @@ def shard_of(arguments: Namespace, ranks: int) -> Shard:
     sizes, options = sizes_of(arguments), options_of(arguments)
     if arguments.model is not None:
         check_options(sizes, options.sequence_parallel, options.fused_loss)
-    scattered = options.sequence_parallel and ranks > 1
-    return Shard(sizes, ranks, DTYPES[arguments.dtype], scattered, options.reduce_dtype, options.chunks)
+    scattered, lora = options.sequence_parallel and ranks > 1, _lora_of(arguments, sizes)
+    return Shard(sizes, ranks, DTYPES[arguments.dtype], scattered, options.reduce_dtype, options.chunks, lora)
+
+
+def _lora_of(arguments: Namespace, sizes: Sizes) -> Lora | None:
+    if arguments.lora_rank is None:
+        if arguments.lora_targets or arguments.lora_dropout:
+            raise ValueError("--lora-targets and --lora-dropout need --lora-rank")
+        return None
+    if "gate" in (arguments.lora_targets or ()) and not sizes.gated:
+        raise ValueError("--lora-targets has gate, but the MLP is not gated: its layers are up and down")
+    return Lora(arguments.lora_rank, tuple(arguments.lora_targets or TARGETS), arguments.lora_dropout)
 
 
 def add_sizes(parser: ArgumentParser) -> None:
@@ -73,6 +83,11 @@ def add_sizes(parser: ArgumentParser) -> None:
     parser.add_argument("--activation", choices=ACTIVATIONS, help="default: gelu, or silu if gated")
     add_dtype(parser)
     add_options(parser)
+    parser.add_argument("--lora-rank", type=count(MAX_LORA_RANK), metavar="R", help="train LoRA, on frozen weights")
+    parser.add_argument(
+        "--lora-targets", choices=TARGETS, nargs="+", metavar="LAYER", help=f"of {' '.join(TARGETS)} (default: all)"
+    )
+    parser.add_argument("--lora-dropout", action="store_true", help="the adapters' inputs have dropout")
 
 
 def sizes_of(arguments: Namespace) -> Sizes:

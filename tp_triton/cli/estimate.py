@@ -99,6 +99,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
         "tokens": tokens,
         "tp": shard.ranks,
         "dtype": arguments.dtype,
+        **({"lora": shard.lora._asdict()} if shard.lora else {}),
         "card": card,
         "link": profile(shard.ranks).source + (f"; {peer.source}" if peer else ""),
         "transport": transport,
@@ -134,6 +135,9 @@ def render(report: dict[str, Any]) -> str:
     ]
     if sizes["layers"] > 1:
         facts.insert(1, ("", f"{text.size(held['model_weights'])} for {sizes['layers']} layers and one embedding"))
+    if lora := report.get("lora"):
+        adapters = f"{text.size(held['layer_adapters'])} a layer: rank {lora['rank']} in fp32, on frozen weights"
+        facts.insert(-3, ("LoRA's factors", adapters))
     if "logits" in held:
         facts.insert(-2, ("logits in training", f"{text.size(held['logits'])} at a time on a rank"))
     back = report["modelled_backward"]

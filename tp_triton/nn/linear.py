@@ -162,7 +162,8 @@ class RowParallelLinear(_ParallelLinear):
         return cdiv(self.in_features, self.ranks)
 
     def forward(self, input: Tensor) -> Tensor:
-        parallel = arguments.parallel_of([self])
+        tensors = self._tensors()
+        parallel = arguments.parallel_of([self], tensors=[tensors])
         looked = compare_inputs(self, self.group, "a row layer", {"the input": input}, OWN)
-        y = row(input, self._tensors(), parallel)
+        y = row(input, tensors, parallel)
         return compare_gradient(self, self.group, "a row layer", y) if looked and not parallel.scattered else y

@@ -15,11 +15,13 @@ from torch import Tensor
 
 from tp_triton.comm.pipeline import Program
 from tp_triton.compute.backend import backend_for
-from tp_triton.ops import flops, mlp, norm, parallel, row
+from tp_triton.ops import flops, lora, mlp, norm, parallel, row
 from tp_triton.ops.checks import autocast
-from tp_triton.ops.library import Op, Results
+from tp_triton.ops.flow import NO_TERM
+from tp_triton.ops.library import Op, Results, empty_like
+from tp_triton.ops.lora import Lora
 from tp_triton.ops.parallel import Description, Parallel
-from tp_triton.ops.tensors import Block, Norm
+from tp_triton.ops.tensors import Adapters, Block, Norm
 from tp_triton.ops.tokens import Chunk, matrix, take
 from tp_triton.schedule.work import Needed
 
@@ -28,6 +30,7 @@ class Inputs(NamedTuple):
     x: Tensor
     attended: Tensor  # this rank's heads, over the whole sequence
     block: Block
+    adapters: Adapters | None = None
 
 
 class Settings(NamedTuple):
@@ -43,23 +46,26 @@ class Saved(NamedTuple):
     normed: Tensor
     branches: Tensor  # `[count, tokens, hidden]`: the input of `after_attention`, then of `after_mlp`, where they exist
     mlp: mlp.Saved
+    o_low: Tensor | None  # LoRA's `u`
 
 
 def describe(inputs: Inputs, settings: Settings) -> Description:
     o_proj, (first, up, _) = inputs.block.o_proj, inputs.block.mlp
     widths = o_proj.weight.shape[1], first.weight.shape[0]
-    return parallel.describe("block", settings.parallel, inputs.x.shape, widths, o_proj.weight, up is not None)
+    gated = up is not None
+    return parallel.describe("block", settings.parallel, inputs.x.shape, widths, o_proj.weight, gated, inputs.adapters)
 
 
 def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
-    x, attended, block = inputs
+    x, attended, block, adapters = inputs
     y = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, attended.dtype))
     if not save:
         return [y], None
-    shards = mlp.new_saved(x, block.mlp, settings.parallel.slices)
+    shards = mlp.new_saved(mlp.Inputs(x, block.mlp, adapters), settings.parallel.slices, first=1)
+    low = lora.new_low(attended, prod(attended.shape[:-1]), adapters, range(1))
     count = (block.after_attention is not None) + (block.after_mlp is not None)
     branches = attended.new_empty((count, prod(x.shape[:-1]), x.shape[-1]))
-    return [y], Saved(torch.empty_like(y), attended.new_empty(x.shape), branches, shards)
+    return [y], Saved(torch.empty_like(y), attended.new_empty(x.shape), branches, shards, low)
 
 
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
@@ -73,7 +79,10 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     }
     flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
     (attended,) = flow.tokens.to_gathered_order([inputs.attended])
-    o_weight, inner = flow.readable(block.o_proj.weight), mlp.readable(flow, block.mlp)
+    o_weight, o_bias, inner = flow.readable(block.o_proj.weight), block.o_proj.bias, mlp.readable(flow, block.mlp)
+    adapted, shards = Lora(flow, settings.parallel, inputs.adapters), None if saved is None else saved.mlp
+    o_group = adapted.forward(0, [block.o_proj], None if saved is None else saved.o_low, row=True)
+    column_group, out_group = mlp.groups(adapted, inner, shards, first=1)
 
     def finished(branch: Tensor, after: Norm | None, kept: int, chunk: Chunk) -> Tensor:
         """A summed branch, as it is added. `kept` is its place in `saved.branches`."""
@@ -87,18 +96,20 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
         out = take(y, chunk.held)
         branch = out.new_empty(out.shape, dtype=flow.reduce_dtype)
         products = [(take(attended, chunk.rows), o_weight.t())]
-        branch = yield from flow.reduce(products, branch, block.o_proj.bias, needed=Needed.NEXT, anywhere=True)
+        term = NO_TERM if o_group is None else o_group.term(products[0][0], chunk.rows)
+        branch = yield from flow.reduce(products, branch, o_bias, needed=Needed.NEXT, anywhere=True, term=term)
         branch = finished(branch, block.after_attention, 0, chunk)
         if saved is None:
             h, normed = torch.empty_like(out), attended.new_empty(out.shape)
         else:
             h, normed = take(matrix(saved.h), chunk.held), take(matrix(saved.normed), chunk.held)
         backend_for(x).norm(take(x, chunk.held), scale, shift, normed, settings.eps, settings.centre, branch, h)
-        shards, plain = None if saved is None else saved.mlp, block.after_mlp is None and settings.scale == 1
-        products = yield from mlp.first_half(flow, chunk, mlp.Inputs(normed, inner), settings.activation, shards)
-        del normed
+        plain, given = block.after_mlp is None and settings.scale == 1, mlp.Inputs(normed, inner)
+        products = yield from mlp.first_half(flow, chunk, given, settings.activation, shards, column_group)
+        del normed, given
+        term = NO_TERM if out_group is None else out_group.term(products[0][0], chunk.rows)
         branch, skip = (out, h) if plain else (torch.empty_like(branch), None)
-        branch = yield from flow.reduce(products, branch, inner.out.bias, skip, anywhere=not plain)
+        branch = yield from flow.reduce(products, branch, inner.out.bias, skip, anywhere=not plain, term=term)
         if not plain:
             torch.add(h, finished(branch, block.after_mlp, -1, chunk), out=out)
 
@@ -106,7 +117,7 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
 
 
 def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
-    (dy,), (h, normed, branches, shards), block, shared = grads, saved, inputs.block, settings.parallel
+    (dy,), (h, normed, branches, shards, o_low), block, shared = grads, saved, inputs.block, settings.parallel
     flow = parallel.begin(describe(inputs, settings), shared, h, "backward")
     summed = shared.scattered and shared.sums_gradients
     norm_settings = norm.Settings(shared.group, summed, settings.eps, settings.centre)
@@ -116,31 +127,51 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
         grad = grad if settings.scale == 1 else grad * settings.scale
         if after is None:
             return grad.to(normed.dtype)
-        result = torch.empty_like(normed)
+        result = empty_like(normed)
         norm.run_backward(norm.Inputs(branches[kept], after), norm_settings, grad, None, norm.Inputs(result, d_after))
         return result
 
-    d_normed, d_branch = torch.empty_like(normed), of_branch(dy, block.after_mlp, d.block.after_mlp, -1)
-    mlp_inputs, d_mlp_inputs = mlp.Inputs(normed, block.mlp), mlp.Inputs(d_normed, d.block.mlp)
-    mlp.run_backward(flow, mlp_inputs, settings.activation, shards, d_branch, d_mlp_inputs)
+    d_o_adapter = d.adapters.first if d.adapters else None
+    in_attention = _any(d.attended, *d.block.o_proj, *d_o_adapter or (), *d.block.after_attention or ())
+    d_normed: Any = empty_like(normed) if in_attention or _any(d.x, *d.block.norm) else None
+    d_branch = of_branch(dy, block.after_mlp, d.block.after_mlp, -1)
+    given, wanted = mlp.Inputs(normed, block.mlp, inputs.adapters), mlp.Inputs(d_normed, d.block.mlp, d.adapters)
+    mlp.run_backward(flow, given, mlp.Settings(shared, settings.activation), shards, d_branch, wanted, first=1)
     del d_branch
+    if d_normed is None:
+        return
 
     dh = d.x if d.x is not None and d.x.dtype == h.dtype else torch.empty_like(h)
     norm.run_backward(norm.Inputs(h, block.norm), norm_settings, d_normed, dy, norm.Inputs(dh, d.block.norm))
     if d.x is not None and d.x is not dh:
         d.x.copy_(dh)
 
-    projection, d_projection = row.Inputs(inputs.attended, block.o_proj), row.Inputs(d.attended, d.block.o_proj)
-    row.run_backward(flow, projection, of_branch(dh, block.after_attention, d.block.after_attention, 0), d_projection)
+    if in_attention:
+        d_branch = of_branch(dh, block.after_attention, d.block.after_attention, 0)
+        projection = row.Inputs(inputs.attended, block.o_proj, inputs.adapters)
+        d_projection = row.Inputs(d.attended, d.block.o_proj, d.adapters)
+        row.run_backward(flow, shared, projection, row.Saved(o_low), d_branch, d_projection)
 
 
-OP = Op("block", allocate, forward, backward, repeatable=True, rehearsed=True)
+def _any(*grads: Tensor | None) -> bool:
+    return any(grad is not None for grad in grads)
+
+
+def reads(inputs: Inputs, settings: Settings) -> tuple[list[bool], Any] | None:
+    if not settings.parallel.frozen:
+        return None
+    normed, shards = mlp.flags(inputs.block.mlp, inputs.adapters, first=1)
+    attended = inputs.block.o_proj.weight.requires_grad or lora.trains(inputs.adapters, range(1), 0)
+    return [False, attended], (True, normed, True, shards, lora.trains(inputs.adapters, range(1), 1))
+
+
+OP = Op("block", allocate, forward, backward, reads=reads, repeatable=True, rehearsed=True)
 flops.count(
     OP, describe, lambda inputs: [(inputs.attended, inputs.block.o_proj.weight), *mlp.operands(True, inputs.block.mlp)]
 )
 
 
-def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings) -> Tensor:
+def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings, adapters: Adapters | None = None) -> Tensor:
     mlp.check(weights.mlp, settings.activation)
     for each in (weights.norm, weights.after_attention, weights.after_mlp):
         if each is not None:
@@ -151,6 +182,9 @@ def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings) -> Te
             f"o_proj and the MLP's output layer, whose shards have the shapes {shapes}, do not fit "
             f"{attended.shape[-1]} features from attention and a hidden size of {x.shape[-1]}"
         )
+    if adapters is not None:
+        linears = [weights.o_proj, *weights.mlp.columns, weights.mlp.out]
+        lora.check(adapters, linears, None if weights.mlp.up is None else 1)
     attended, (o_proj, inner) = autocast(attended, (weights.o_proj, weights.mlp))
     cast = Block(o_proj, weights.norm, inner, weights.after_attention, weights.after_mlp)
-    return OP.apply(Inputs(x, attended, cast), settings)[0]
+    return OP.apply(Inputs(x, attended, cast, adapters), settings)[0]

@@ -4,7 +4,8 @@ Up to three projections share one gather and one GEMM forward. Their terms of th
 and one reduction.
 """
 
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +15,14 @@ from tp_triton.compute.backend import backend_for
 from tp_triton.compute.operands import readable
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
-from tp_triton.ops import flops, parallel
+from tp_triton.ops import flops, lora, parallel
 from tp_triton.ops.checks import autocast, check_activation, check_input, check_tensor
+from tp_triton.ops.flow import NO_TERM
 from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradient
 from tp_triton.ops.library import Op, Results
+from tp_triton.ops.lora import Lora
 from tp_triton.ops.parallel import Description, Parallel
-from tp_triton.ops.tensors import Linear
+from tp_triton.ops.tensors import Adapter, Adapters, Linear
 from tp_triton.ops.tokens import Chunk, matrix, take, take_any
 from tp_triton.schedule.work import Needed
 
@@ -28,6 +31,7 @@ SHARDED = -1
 
 class Inputs(NamedTuple):
     x: Tensor
+    adapters: Adapters | None
     linears: tuple[Linear, ...]
 
 
@@ -41,6 +45,7 @@ class Settings(NamedTuple):
 
 class Saved(NamedTuple):
     pre: Tensor | None  # the activation's argument, in gathered order
+    low: Tensor | None  # LoRA's `u`, likewise
 
 
 def _used(linears: tuple[Linear, ...], settings: Settings) -> list[Linear]:
@@ -51,6 +56,17 @@ def _used(linears: tuple[Linear, ...], settings: Settings) -> list[Linear]:
     ]
 
 
+def _used_adapters(adapters: Adapters | None, settings: Settings) -> Adapters | None:
+    """`_used`, of their B."""
+    if adapters is None:
+        return None
+    used = [
+        one if one is None or one.b is None or start == SHARDED else Adapter(one.a, one.b[start:stop])
+        for one, start, stop in zip(adapters.each, settings.starts, settings.stops)
+    ]
+    return Adapters(adapters.seed, *used)
+
+
 def _whole(linears: tuple[Linear, ...], settings: Settings) -> list[Tensor]:
     """The tensors that all ranks hold whole."""
     whole = [linear for linear, start in zip(linears, settings.starts) if start != SHARDED]
@@ -59,14 +75,18 @@ def _whole(linears: tuple[Linear, ...], settings: Settings) -> list[Tensor]:
 
 def describe(inputs: Inputs, settings: Settings) -> Description:
     widths = [weight.shape[0] for weight, _ in _used(inputs.linears, settings)]
-    return parallel.describe("column", settings.parallel, inputs.x.shape, widths, inputs.linears[0].weight)
+    weight = inputs.linears[0].weight
+    return parallel.describe("column", settings.parallel, inputs.x.shape, widths, weight, adapters=inputs.adapters)
 
 
 def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
     x, slices = inputs.x, settings.parallel.slices
     tokens = (*x.shape[:-2], x.shape[-2] * slices) if slices > 1 else x.shape[:-1]
     outs = [x.new_empty((*tokens, weight.shape[0])) for weight, _ in _used(inputs.linears, settings)]
-    return outs, Saved(torch.empty_like(outs[0]) if settings.activation else None) if save else None
+    if not save:
+        return outs, None
+    low = lora.new_low(x, prod(tokens), inputs.adapters, range(len(outs)))
+    return outs, Saved(torch.empty_like(outs[0]) if settings.activation else None, low)
 
 
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
@@ -77,41 +97,58 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     outs, restore = flow.tokens.in_gathered_order(results)
     pre = None if saved is None or saved.pre is None else matrix(saved.pre)
     weights = [(flow.readable(weight).t(), bias) for weight, bias in linears]
+    adapters = _used_adapters(inputs.adapters, settings)
+    group = Lora(flow, settings.parallel, adapters).forward(0, linears, saved.low if saved else None)
 
     def program(chunk: Chunk) -> Program:
         gathered = yield from flow.gather(take(x, chunk.held))
         pieces = [take(out, chunk.rows) for out in outs]
-        parts = [(b, out, bias) for (b, bias), out in zip(weights, pieces)]
-        (b, out, bias), *others = [(b, out, bias) for b, out, bias in parts if out.numel()] or parts[:1]
-        epilogue = Epilogue(settings.activation, bias, pre=take_any(pre, chunk.rows))
-        flow.matmul(gathered, b, out, epilogue, joined=tuple(Joined(b, None, out, bias) for b, out, bias in others))
+        low, factors, _ = NO_TERM if group is None else group.term(gathered, chunk.rows)
+        parts = [Joined(b, None, out, bias, factor) for (b, bias), out, factor in zip(weights, pieces, factors)]
+        first, *others = [number for number, out in enumerate(pieces) if out.numel()] or [0]
+        b, _, _, bias, factor = parts[first]
+        epilogue = Epilogue(settings.activation, bias, pre=take_any(pre, chunk.rows), low=low, factor=factor)
+        flow.matmul(gathered, b, pieces[first], epilogue, joined=tuple(parts[number] for number in others))
 
     flow.run(program)
     restore()
 
 
 def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
-    x, linears = matrix(inputs.x), _used(inputs.linears, settings)
-    flow = parallel.begin(describe(inputs, settings), settings.parallel, x, "backward")
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, inputs.x, "backward")
+    flow, linears = flow.uncut() if d.x is None else flow, _used(inputs.linears, settings)
     summed, d_linears = _whole(d.linears, settings), _used(d.linears, settings)
     for grad in summed:
         grad.zero_()
+    for d_adapter, start in zip(d.adapters.each if d.adapters else (), settings.starts):
+        if d_adapter is not None and d_adapter.b is not None and start != SHARDED:
+            d_adapter.b.zero_()
+    adapters, d_adapters = _used_adapters(inputs.adapters, settings), _used_adapters(d.adapters, settings)
+    group = Lora(flow, settings.parallel, adapters).backward(0, linears, saved.low)
+    for_a = group is not None and group.wants(d_adapters, 0)
     grads = flow.tokens.to_gathered_order(grads)
     if saved.pre is not None:
         grads = [_through_activation(grads[0], matrix(saved.pre), settings.activation, d_linears[0].bias)]
-    grads = [readable(grad, x.shape[1]) for grad in grads]  # each is an operand of two GEMMs
-    needs_x = any(d_linear.weight is not None for d_linear in d_linears)
-    whole_x = flow.for_gathering(x) if needs_x else x
+    grads = [readable(grad, inputs.x.shape[-1]) for grad in grads]  # each is an operand of two GEMMs
+    for_weights = any(d_linear.weight is not None for d_linear in d_linears)
+    gathers_x = for_weights or bool(for_a and group and not group.scatters)
+    x = matrix(inputs.x) if for_a or for_weights else inputs.x
+    whole_x = flow.for_gathering(x) if gathers_x else x
 
     def program(chunk: Chunk) -> Program:
-        if needs_x:
+        if gathers_x:
             yield from flow.gather(take(x, chunk.held), take(whole_x, chunk.rows), Needed.BY_WEIGHTS)
+        pieces = [take(grad, chunk.rows) for grad in grads]
+        term = group.term(pieces, chunk.rows) if group and (for_a or d.x is not None) else NO_TERM
+        if group and for_a and not gathers_x:
+            yield from group.scatter(chunk)
         if d.x is not None:
-            products = [(take(grad, chunk.rows), weight) for grad, (weight, _) in zip(grads, linears)]
-            yield from flow.reduce(products, take(matrix(d.x), chunk.held))
+            products = [(piece, weight) for piece, (weight, _) in zip(pieces, linears)]
+            yield from flow.reduce(products, take(matrix(d.x), chunk.held), term=term)
 
     pairs = list(zip(grads, d_linears))
-    flow.run(program, [step for grad, d_linear in pairs for step in weight_gradient(flow, grad, whole_x, d_linear)])
+    steps = [step for grad, d_linear in pairs for step in weight_gradient(flow, grad, whole_x, d_linear)]
+    flow.run(program, steps + (group.gradients(whole_x, grads, d_adapters) if group else []))
     if saved.pre is None:
         for grad, d_linear in pairs:
             bias_gradient(grad, d_linear)
@@ -128,6 +165,13 @@ def _through_activation(grad: Tensor, pre: Tensor, activation: str | None, d_bia
     return d_pre
 
 
+def reads(inputs: Inputs, settings: Settings) -> tuple[list[bool], Any] | None:
+    if not settings.parallel.frozen or any([linear.weight.requires_grad for linear in inputs.linears]):
+        return None
+    places = range(len(inputs.linears))
+    return [lora.trains(inputs.adapters, places, 0)], (True, lora.trains(inputs.adapters, places, 1))
+
+
 OP = Op(
     "column",
     allocate,
@@ -135,16 +179,20 @@ OP = Op(
     backward,
     sends_forward=lambda settings: settings.parallel.scattered,
     count_results=lambda inputs, settings: len(inputs.linears),
+    reads=reads,
     repeatable=True,
     rehearsed=True,
 )
 flops.count(OP, describe, lambda inputs: [(inputs.x, linear.weight) for linear in inputs.linears])
 
 
-def column(x: Tensor, linears: tuple[Linear, ...], settings: Settings) -> Results:
+def column(x: Tensor, linears: tuple[Linear, ...], settings: Settings, adapters: Adapters | None = None) -> Results:
     check_activation(settings.activation, optional=True)
     check_input(x, linears[0].weight.shape[1], settings.parallel.sequence_parallel)
-    return OP.apply(Inputs(*autocast(x, linears)), settings)
+    if adapters is not None:
+        lora.check(adapters, linears)
+    x, linears = autocast(x, linears)
+    return OP.apply(Inputs(x, adapters, linears), settings)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:

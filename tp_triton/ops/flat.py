@@ -22,6 +22,7 @@ _SCHEMA_TYPES = {
     int | None: "int?",
     torch.dtype | None: "ScalarType?",
     list[int]: "int[]",
+    list[float] | None: "float[]?",
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined
 from tp_triton.kernels.launcher import unrepeatable
-from tp_triton.ops.tokens import Chunk, Tokens
+from tp_triton.ops.tokens import Chunk, Tokens, cut
 from tp_triton.schedule.transports import IN_KERNEL_BYTES
 from tp_triton.schedule.ways import Way
 from tp_triton.schedule.work import Kind, Needed
@@ -24,6 +25,17 @@ from tp_triton.schedule.work import Kind, Needed
 def _shares_sms(tensor: Tensor) -> bool:
     """Meta tensors stand for a GPU's."""
     return not tensor.is_cpu
+
+
+class Term(NamedTuple):
+    """What LoRA adds to a GEMM: `low` times a factor for each product, or else what a later step adds to the result."""
+
+    low: Tensor | None = None
+    factors: Sequence[Tensor | None] = (None, None, None)
+    add: Callable[[Tensor], None] | None = None
+
+
+NO_TERM = Term()
 
 
 class Flow:
@@ -35,6 +47,13 @@ class Flow:
         self._taken = 0  # bytes of the peer buffer
         self.scattered = tokens.slices > 1
         self.pipeline = Pipeline(link, device)
+
+    def uncut(self) -> "Flow":
+        """For work that has no transfer to hide. Under sequence parallelism, the chunks also set the tokens' order."""
+        if self.scattered or len(self.tokens.chunks) <= 1:
+            return self
+        tokens = self.tokens._replace(chunks=cut([self.tokens.total], 1))
+        return Flow(self.link, self.pipeline.device, tokens, self.reduce_dtype, self.way)
 
     def run(self, program: Callable[[Chunk], Program], weights: Sequence[Callable[[], None]] | None = None) -> None:
         """Backward, each of `weights` computes one weight's gradient, over all the tokens."""
@@ -94,8 +113,9 @@ class Flow:
         skip: Tensor | None = None,
         needed: Needed = Needed.LAST,
         anywhere: bool = False,
+        term: Term = NO_TERM,
     ) -> Program:
-        """`out = skip + bias + Σ a @ b`, summed over `products` and over the ranks. Returns `out`.
+        """`out = skip + bias + term + Σ a @ b`, summed over `products` and over the ranks. Returns `out`.
 
         With `anywhere`, it may return a sum that lies in the peer buffer instead, and lasts until the next `run`.
         It empties `products`, so that a shard which the caller has let go of is freed before the transfer.
@@ -109,7 +129,7 @@ class Flow:
         # Inside a 16-bit partial, the residual would be rounded again at every rank.
         skip_inside = alone or (not self.scattered and partial.itemsize > 2)
         epilogue = Epilogue(bias=bias, residual=skip if skip_inside else None) if first else PLAIN
-        self._add_up(products, partial, epilogue)
+        self.add_up(products, partial, epilogue, term)
         products.clear()
         if alone:
             return out
@@ -133,6 +153,13 @@ class Flow:
         self._taken += cdiv(nbytes, ALIGNMENT) * ALIGNMENT
         return self.link.slot(offset, shape, dtype, self.pipeline.device)
 
-    def _add_up(self, products: list[tuple[Tensor, Tensor]], out: Tensor, epilogue: Epilogue) -> None:
+    def add_up(
+        self, products: list[tuple[Tensor, Tensor]], out: Tensor, epilogue: Epilogue = PLAIN, term: Term = NO_TERM
+    ) -> None:
+        """This rank's `out = epilogue(term + Σ a @ b)`. A term that is added later needs an epilogue that only adds."""
         first, *others = [(a, b) for a, b in products if len(b)] or products[:1]
+        if term.low is not None:
+            epilogue = epilogue._replace(low=term.low, factor=term.factors[0])
         self.matmul(*first, out, epilogue, joined=tuple(Joined(b, a) for a, b in others))
+        if term.add is not None:
+            term.add(out)

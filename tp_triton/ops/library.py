@@ -5,6 +5,9 @@ A layer has named tuples of its own for its `inputs`, its `settings`, and what i
 - `forward(inputs, settings, results, saved)` fills them. In inference `saved` is None.
 - `backward(inputs, settings, saved, grads, d)` fills each tensor of `d`, which is laid out as `inputs` is.
 
+With frozen weights, backward needs less. `reads(inputs, settings)` then returns a flag for each of the first inputs,
+and a `saved` of flags. Of a tensor that is flagged False, backward gets only the shape and dtype.
+
 A linear map has `reverse(settings)` in place of `backward`: the settings with which the same op takes the gradients
 back, or None if they pass unchanged. Its first inputs are mapped, one to each result, and only the others are saved.
 
@@ -31,6 +34,7 @@ Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Settings = TypeVar("Settings", bound=tuple[Any, ...])
 Results = Sequence[Tensor]
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_ABSENT = torch.int8  # the dtype of what stands for None among an op's outputs, which must all be tensors
 _OPS: dict[str, "Op[Any, Any]"] = {}  # autograd functions take a name, since the compiler cannot pass them an object
 
 
@@ -51,6 +55,7 @@ class Op(Generic[Inputs, Settings]):
     returns_input: Callable[[Settings], bool] = lambda settings: False
     # The second output is the sum of the first input and the last. Backward has it as the first, and no last one.
     adds: bool = False
+    reads: Callable[[Inputs, Settings], tuple[list[bool], Any] | None] = lambda inputs, settings: None
     repeatable: bool = False  # it reads no tensor's values on the host, so its calls can be replayed
     # It has GEMMs, writes only to tensors of its own, and does no harm if all that it receives and computes is garbage.
     rehearsed: bool = False
@@ -85,14 +90,22 @@ class Op(Generic[Inputs, Settings]):
             return _LinearMap.apply(call, *tensors)
         # A compiled checkpoint cannot repeat an ordered op, so the op saves nothing and repeats itself.
         again = ordered and torch.compiler.is_dynamo_compiling() and private.compiling_a_checkpoint()
-        return _Layer.apply(_Call(self.name, fields, needs, results, returned, ordered, again), *tensors)
+        unread: list[int] = []
+        if not again and (reads := self.reads(inputs, settings)) is not None:
+            flags = [*reads[0], *[True for _ in tensors[len(reads[0]) :]], *flat.flatten(reads[1])]
+            unread = [place for place, flag in enumerate(flags) if not flag]
+        return _Layer.apply(_Call(self.name, fields, needs, results, returned, ordered, again, unread), *tensors)
 
-    def run_directly(self, inputs: Inputs, settings: Settings, train: bool) -> None:
-        """With no autograd, and past the dispatcher, which would give meta tensors to the fake."""
+    def run_directly(self, inputs: Inputs, settings: Settings, train: bool, frozen: Sequence[Any] = ()) -> None:
+        """With no autograd, and past the dispatcher, which would give meta tensors to the fake.
+
+        In training, all the inputs get a gradient but those that are `frozen`.
+        """
         tensors, fields, count = flat.flatten(inputs), flat.flatten(settings), self.count_results(inputs, settings)
         outputs = self._outputs(tensors, train, *fields, run=True)
         if train:
-            self._gradients(outputs[:count], tensors, outputs[count:], [t is not None for t in tensors], False, *fields)
+            needs = [tensor is not None and not any(tensor is other for other in frozen) for tensor in tensors]
+            self._gradients(outputs[:count], tensors, outputs[count:], needs, False, *fields)
 
     def _is_ordered(self, settings: Any, fields: list[Any]) -> bool:
         return len(fields) > 0 and bool(fields[0]) and (self.sends_forward(settings) or debugging())
@@ -103,7 +116,10 @@ class Op(Generic[Inputs, Settings]):
         results, saved = self.allocate(inputs, settings, save)
         if run:
             self.forward(inputs, settings, results, saved)
-        return [*results, *(tensor for tensor in flat.flatten(saved or ()) if tensor is not None)]
+        kept = flat.flatten(saved or ())
+        while kept and kept[-1] is None:
+            kept.pop()
+        return [*results, *(results[0].new_empty(0, dtype=_ABSENT) if tensor is None else tensor for tensor in kept)]
 
     def _run_forward(self, tensors: list[Any], save: bool, *fields: Any) -> list[Tensor]:
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
@@ -118,7 +134,7 @@ class Op(Generic[Inputs, Settings]):
     ) -> list[Tensor]:
         assert self.backward is not None
         inputs, settings = flat.unflatten(self.inputs, _plain(tensors)), flat.unflatten(self.settings, fields)
-        saved = flat.unflatten(self.saved, kept)
+        saved = flat.unflatten(self.saved, [None if tensor.dtype == _ABSENT else tensor for tensor in kept])
         if again:
             results, saved = self.allocate(inputs, settings, True)
             if any(tensor is not None for tensor in flat.flatten(saved or ())):
@@ -150,6 +166,7 @@ class _Call(NamedTuple):
     returned: int  # how many of the inputs follow them
     ordered: bool
     again: bool  # backward runs the forward pass first
+    unread: list[int]  # by backward, among the inputs and then what is saved
 
 
 class _Layer(torch.autograd.Function):
@@ -161,7 +178,11 @@ class _Layer(torch.autograd.Function):
         if op.adds:
             ctx.save_for_backward(outputs[1], *tensors[1:-1], None)
         else:
-            ctx.save_for_backward(*tensors, *outputs[call.results :])
+            kept = [*tensors, *outputs[call.results :]]
+            for place in call.unread:
+                if place < len(kept):
+                    kept[place] = kept[place].new_empty(()).expand(kept[place].shape)
+            ctx.save_for_backward(*kept)
         return *outputs[: call.results], *[x.view_as(x) for x in tensors[: call.returned]]
 
     @staticmethod

@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tp_triton.comm.pipeline import Program
+from tp_triton.compute.backend import backend_for
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.pitch import by_rows, new_matrix, pitch_for
-from tp_triton.ops import flops, parallel
+from tp_triton.ops import flops, lora, parallel
 from tp_triton.ops.checks import autocast, check_activation, check_input
-from tp_triton.ops.flow import Flow
+from tp_triton.ops.flow import NO_TERM, Flow
 from tp_triton.ops.gradients import bias_gradient, new_bias_sums, weight_gradient
 from tp_triton.ops.library import Op, Results, empty_like
+from tp_triton.ops.lora import Lora
 from tp_triton.ops.parallel import Description, Parallel
-from tp_triton.ops.tensors import MLP
+from tp_triton.ops.tensors import MLP, Adapters
 from tp_triton.ops.tokens import Chunk, cut, matrix, take, take_any
 from tp_triton.schedule.work import Needed
 
@@ -25,6 +27,7 @@ from tp_triton.schedule.work import Needed
 class Inputs(NamedTuple):
     x: Tensor
     mlp: MLP
+    adapters: Adapters | None = None
 
 
 class Settings(NamedTuple):
@@ -37,18 +40,45 @@ class Saved(NamedTuple):
 
     pre: Tensor  # the activation's argument
     up: Tensor | None  # what the activation is multiplied by
+    column_low: Tensor | None  # LoRA's `u`
+    out_low: Tensor | None
 
 
-def new_saved(x: Tensor, mlp: MLP, slices: int) -> Saved:
+def _places(mlp: MLP, first: int) -> tuple[range, range]:
+    """Among the op's linear layers: of the column layers, which start at `first`, and of the output layer."""
+    last = first + len(mlp.columns)
+    return range(first, last), range(last, last + 1)
+
+
+def new_saved(inputs: Inputs, slices: int, first: int = 0) -> Saved:
+    x, mlp, adapters = inputs
     weight, tokens = mlp.first.weight, prod(x.shape[:-1]) * slices
     pre = new_matrix(weight, tokens, weight.shape[0])
-    return Saved(pre, None if mlp.up is None else new_matrix(weight, *pre.shape))
+    lows = [lora.new_low(weight, tokens, adapters, places) for places in _places(mlp, first)]
+    return Saved(pre, None if mlp.up is None else new_matrix(weight, *pre.shape), *lows)
+
+
+def flags(mlp: MLP, adapters: Adapters | None, first: int = 0) -> tuple[bool, tuple[bool, ...]]:
+    """As `Op.reads` has them, of `x` and of `Saved`."""
+    columns, out = _places(mlp, first)
+    x = any([column.weight.requires_grad for column in mlp.columns]) or lora.trains(adapters, columns, 0)
+    return x, (True, True, lora.trains(adapters, columns, 1), lora.trains(adapters, out, 1))
+
+
+def groups(adapted: Lora, mlp: MLP, saved: Saved | None, first: int = 0) -> tuple[Any, Any]:
+    """The forward pass's `lora.Forward` of the column layers and of the output layer, or None for either."""
+    if adapted.adapters is None:
+        return None, None
+    column_low, out_low = (None, None) if saved is None else (saved.column_low, saved.out_low)
+    columns = adapted.forward(first, mlp.columns, column_low)
+    return columns, adapted.forward(first + len(mlp.columns), [mlp.out], out_low, row=True)
 
 
 def _as_saved(saved: Saved) -> Saved:
     """A hook that packs saved tensors may have changed their strides, which the epilogue's other shards share."""
     strides = pitch_for(saved.pre.shape[1], saved.pre.dtype), 1
-    return Saved._make(t if t is None or t.stride() == strides else by_rows(t) for t in saved)
+    pre, up = (t if t is None or t.stride() == strides else by_rows(t) for t in (saved.pre, saved.up))
+    return Saved._make((pre, up, saved.column_low, saved.out_low))
 
 
 def readable(flow: Flow, mlp: MLP) -> MLP:
@@ -56,39 +86,54 @@ def readable(flow: Flow, mlp: MLP) -> MLP:
     return mlp._replace(out=mlp.out._replace(weight=flow.readable(mlp.out.weight)))
 
 
-def first_half(flow: Flow, chunk: Chunk, inputs: Inputs, activation: str, saved: Saved | None) -> Program:
+def first_half(
+    flow: Flow, chunk: Chunk, inputs: Inputs, activation: str, saved: Saved | None, group: lora.Forward | None
+) -> Program:
     """Up to the activation. `inputs.x` is this rank's rows of the chunk, and `saved` is whole.
 
     Returns the last GEMM's operands, as `Flow.reduce` takes them.
     """
-    x, (first, up, last) = inputs
+    x, (first, up, last), _ = inputs
     x = yield from flow.gather(x)
     hidden = new_matrix(x, x.shape[0], first.weight.shape[0])
     pre, product = (None, None) if saved is None else (take(saved.pre, chunk.rows), take_any(saved.up, chunk.rows))
     up_weight, up_bias = (None, None) if up is None else (up.weight.t(), up.bias)
     epilogue = Epilogue(activation, first.bias, up_bias, pre=pre, up=product, padded=True)
+    if group is not None:
+        low, factors, _ = group.term(x, chunk.rows)
+        epilogue = epilogue._replace(low=low, factor=factors[0], up_factor=None if up is None else factors[1])
     flow.matmul(x, first.weight.t(), hidden, epilogue, up_weight)
     return [(hidden, last.weight.t())]
 
 
-def run_backward(flow: Flow, inputs: Inputs, activation: str, saved: Saved, dy: Tensor, d: Inputs) -> None:
-    """The input's gradient is reduced behind the weights'."""
-    x, dy, columns, d_columns = matrix(inputs.x), matrix(dy), inputs.mlp.columns, d.mlp.columns
+def run_backward(
+    flow: Flow, inputs: Inputs, settings: Settings, saved: Saved, dy: Tensor, d: Inputs, first: int = 0
+) -> None:
+    """The input's gradient is reduced behind the weights', or if those are frozen behind the next chunk's."""
+    flow, dy, columns, d_columns = flow.uncut() if d.x is None else flow, matrix(dy), inputs.mlp.columns, d.mlp.columns
+    adapted = Lora(flow, settings.parallel, inputs.adapters)
+    column_group = adapted.backward(first, columns, saved.column_low)
+    out_group = adapted.backward(first + len(columns), [inputs.mlp.out], saved.out_low, row=True)
+    for_column_a, for_out_a = (bool(group and group.wants(d.adapters, 0)) for group in (column_group, out_group))
     saved, out_weight = _as_saved(saved), flow.readable(inputs.mlp.out.weight)
     d_shards = [new_matrix(saved.pre, *saved.pre.shape) for _ in columns]
-    hidden = None if d.mlp.out.weight is None else new_matrix(saved.pre, *saved.pre.shape)
-    needs_x = any(d_column.weight is not None for d_column in d_columns)
-    whole_dy, whole_x = flow.for_gathering(dy), flow.for_gathering(x) if needs_x else x
+    hidden = new_matrix(saved.pre, *saved.pre.shape) if for_out_a or d.mlp.out.weight is not None else None
+    for_weights = any(d_column.weight is not None for d_column in d_columns)
+    needs_x = for_weights or for_column_a
+    gathers_x = for_weights or bool(for_column_a and column_group and not column_group.scatters)
+    x = matrix(inputs.x) if needs_x else inputs.x
+    whole_dy, whole_x = flow.for_gathering(dy), flow.for_gathering(x) if gathers_x else x
     biased = any(d_column.bias is not None for d_column in d_columns)
     sums = new_bias_sums(saved.pre, len(flow.tokens.chunks), len(columns)) if biased else None
+    needs_shards = d.x is not None or needs_x or biased or bool(column_group and column_group.wants(d.adapters, 1))
 
     def program(chunk: Chunk) -> Program:
         gathered = yield from flow.gather(take(dy, chunk.held), take(whole_dy, chunk.rows))
-        if needs_x:
+        if gathers_x:
             yield from flow.gather(take(x, chunk.held), take(whole_x, chunk.rows), Needed.BY_WEIGHTS)
         d_pre, *d_up = pieces = [take(d_shard, chunk.rows) for d_shard in d_shards]
         epilogue = Epilogue(
-            activation,
+            settings.activation,
             pre=take(saved.pre, chunk.rows),
             up=take_any(saved.up, chunk.rows),
             backward=True,
@@ -97,14 +142,26 @@ def run_backward(flow: Flow, inputs: Inputs, activation: str, saved: Saved, dy: 
             bias_grads=None if sums is None else sums[chunk.number],
             padded=True,
         )
-        flow.matmul(gathered, out_weight, d_pre, epilogue)
+        term = out_group.term([gathered], chunk.rows) if out_group and (needs_shards or for_out_a) else NO_TERM
+        if needs_shards and term.add is None:
+            flow.add_up([(gathered, out_weight)], d_pre, epilogue, term)
+        elif needs_shards:  # the mask comes between the product and the activation's slope
+            flow.add_up([(gathered, out_weight)], d_pre, Epilogue(padded=True), term)
+            _epilogue_alone(d_pre, d_pre, epilogue)
+        elif hidden is not None:  # which is the same for any gradient
+            _epilogue_alone(take(saved.pre, chunk.rows), d_pre, epilogue)
+        term = column_group.term(pieces, chunk.rows) if column_group and (for_column_a or d.x is not None) else NO_TERM
+        if column_group and for_column_a and not gathers_x:
+            yield from column_group.scatter(chunk)
         if d.x is not None:
             products = [(piece, column.weight) for piece, column in zip(pieces, columns)]
-            yield from flow.reduce(products, take(matrix(d.x), chunk.held))
+            yield from flow.reduce(products, take(matrix(d.x), chunk.held), term=term)
 
     weights = weight_gradient(flow, whole_dy, hidden, d.mlp.out)
     for d_shard, d_column in zip(d_shards, d_columns):
         weights += weight_gradient(flow, d_shard, whole_x, d_column)
+    weights += out_group.gradients(hidden, [whole_dy], d.adapters) if out_group else []
+    weights += column_group.gradients(whole_x, d_shards, d.adapters) if column_group else []
     flow.run(program, weights)
     bias_gradient(whole_dy, d.mlp.out)
     for way, d_column in enumerate(d_columns):
@@ -112,13 +169,18 @@ def run_backward(flow: Flow, inputs: Inputs, activation: str, saved: Saved, dy: 
             d_column.bias.copy_(sums[:, way].sum(0))
 
 
+def _epilogue_alone(grad: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+    if out.numel():
+        backend_for(out).activation_backward(grad, out, epilogue)
+
+
 def describe(inputs: Inputs, settings: Settings) -> Description:
     weight, gated = inputs.mlp.first.weight, inputs.mlp.up is not None
-    return parallel.describe("mlp", settings.parallel, inputs.x.shape, weight.shape[:1], weight, gated)
+    return parallel.describe("mlp", settings.parallel, inputs.x.shape, weight.shape[:1], weight, gated, inputs.adapters)
 
 
 def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, Saved | None]:
-    return [empty_like(inputs.x)], new_saved(inputs.x, inputs.mlp, settings.parallel.slices) if save else None
+    return [empty_like(inputs.x)], new_saved(inputs, settings.parallel.slices) if save else None
 
 
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
@@ -126,17 +188,19 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     replicated = {"the input": None if settings.parallel.scattered else x, "the output bias": inputs.mlp.out.bias}
     flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
     weights = readable(flow, inputs.mlp)
+    column_group, out_group = groups(Lora(flow, settings.parallel, inputs.adapters), weights, saved)
     whole: list[tuple[Tensor, Tensor]] = []
 
     def front(chunk: Chunk) -> Program:
-        return first_half(flow, chunk, Inputs(take(x, chunk.held), weights), settings.activation, saved)
+        return first_half(flow, chunk, Inputs(take(x, chunk.held), weights), settings.activation, saved, column_group)
 
     def all_tokens() -> Program:
         whole.extend((yield from front(*cut([len(x)], 1))))
 
     def program(chunk: Chunk) -> Program:
         products = [(take(a, chunk.rows), b) for a, b in whole] or (yield from front(chunk))
-        yield from flow.reduce(products, take(out, chunk.held), weights.out.bias)
+        term = NO_TERM if out_group is None else out_group.term(products[0][0], chunk.rows)
+        yield from flow.reduce(products, take(out, chunk.held), weights.out.bias, term=term)
 
     if flow.way.last_only:
         flow.run_programs([all_tokens()], overlaps=False)
@@ -145,7 +209,14 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
 
 def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
     flow = parallel.begin(describe(inputs, settings), settings.parallel, inputs.x, "backward")
-    run_backward(flow, inputs, settings.activation, saved, grads[0], d)
+    run_backward(flow, inputs, settings, saved, grads[0], d)
+
+
+def reads(inputs: Inputs, settings: Settings) -> tuple[list[bool], Any] | None:
+    if not settings.parallel.frozen:
+        return None
+    x, saved = flags(inputs.mlp, inputs.adapters)
+    return [x], saved
 
 
 def operands(x: Any, mlp: MLP) -> list[tuple[Any, Any]]:
@@ -153,8 +224,8 @@ def operands(x: Any, mlp: MLP) -> list[tuple[Any, Any]]:
     return [*((x, column.weight) for column in mlp.columns), (True, mlp.out.weight)]
 
 
-OP = Op("mlp", allocate, forward, backward, repeatable=True, rehearsed=True)
-flops.count(OP, describe, lambda inputs: operands(*inputs))
+OP = Op("mlp", allocate, forward, backward, reads=reads, repeatable=True, rehearsed=True)
+flops.count(OP, describe, lambda inputs: operands(inputs.x, inputs.mlp))
 
 
 def check(mlp: MLP, activation: str) -> None:
@@ -166,7 +237,9 @@ def check(mlp: MLP, activation: str) -> None:
         raise ValueError(f"weights whose shards have the shapes {shapes} do not make an MLP")
 
 
-def mlp(x: Tensor, weights: MLP, settings: Settings) -> Tensor:
+def mlp(x: Tensor, weights: MLP, settings: Settings, adapters: Adapters | None = None) -> Tensor:
     check(weights, settings.activation)
     check_input(x, weights.first.weight.shape[1], settings.parallel.sequence_parallel)
-    return OP.apply(Inputs(*autocast(x, weights)), settings)[0]
+    if adapters is not None:
+        lora.check(adapters, [*weights.columns, weights.out], None if weights.up is None else 0)
+    return OP.apply(Inputs(*autocast(x, weights), adapters), settings)[0]

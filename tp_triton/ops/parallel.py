@@ -11,6 +11,7 @@ from torch import Tensor
 from tp_triton import trace
 from tp_triton.comm.groups import link_named
 from tp_triton.ops.flow import Flow
+from tp_triton.ops.tensors import Adapters
 from tp_triton.ops.tokens import Chunk, Tokens, cut
 from tp_triton.schedule import chunks as schedules
 from tp_triton.schedule.profiles import Profile
@@ -30,6 +31,9 @@ class Parallel(NamedTuple):
     reduce_dtype: torch.dtype | None = None
     # If not, a whole parameter that a rank uses for its own tokens or heads gets only that rank's term of its gradient.
     sums_gradients: bool = True
+    frozen: bool = False  # none of its weights is trained, though their adapters may be
+    scales: list[float] | None = None  # of each of its `Adapters`
+    rates: list[float] | None = None  # of their dropout
 
     @property
     def slices(self) -> int:
@@ -51,11 +55,20 @@ class Description(NamedTuple):
 
 
 def describe(
-    layer: str, parallel: Parallel, shape: Sequence[int], widths: Sequence[int], weight: Tensor, gated: bool = False
+    layer: str,
+    parallel: Parallel,
+    shape: Sequence[int],
+    widths: Sequence[int],
+    weight: Tensor,
+    gated: bool = False,
+    adapters: Adapters | None = None,
 ) -> Description:
     """`shape` is that of the layer's full-width side, and `weight` any of its weights."""
     sizes = weight.itemsize, (parallel.reduce_dtype or weight.dtype).itemsize
-    work = Work(layer, shape[-1], tuple(widths), parallel.ranks, gated, parallel.scattered, *sizes)
+    work = Work(layer, shape[-1], tuple(widths), parallel.ranks, gated, parallel.scattered, *sizes, parallel.frozen)
+    if adapters is not None:
+        ranks = tuple(0 if adapter is None else adapter.a.shape[0] for adapter in adapters.each)
+        work = work._replace(adapters=ranks[: len(work.weights())], dropout=any(parallel.rates or ()))
     return Description(work, shape[:-1], weight.dtype)
 
 
@@ -67,11 +80,13 @@ def begin(
     choice, chunks, found = _plan(work, tuple(parallel.widths), prod(call.shape), parallel.chunks, link.profile, which)
     trace.record(choice)
     reduce_dtype = parallel.reduce_dtype or call.dtype
-    facts = {
+    facts: dict[str, object] = {
         "the shape of a rank's tokens": [*call.shape, work.hidden],
         "the dtypes": (call.dtype, reduce_dtype),
         "chunks": choice.sizes,
     }
+    if work.adapters:
+        facts["the adapters' ranks, scales and dropout"] = work.adapters, parallel.scales, parallel.rates
     link.compare(choice.layer, facts, replicated or {}, x if parallel.scattered and which != "backward" else None)
     return Flow(link, x.device, Tokens(call.shape, parallel.slices, chunks), reduce_dtype, found.way, found.beside)
 

@@ -10,6 +10,27 @@ class Linear(NamedTuple):
     bias: Tensor | None = None
 
 
+class Adapter(NamedTuple):
+    """LoRA's factors, in any dtype. One adapter of a gate and an up has the rows of both in its `b`."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+
+
+class Adapters(NamedTuple):
+    """Those of an op's linear layers, in the order of `Work.weights`."""
+
+    seed: Tensor  # of their dropout: one int64 that all ranks have alike. It is empty if there is no dropout.
+    first: Adapter | None = None
+    second: Adapter | None = None
+    third: Adapter | None = None
+    fourth: Adapter | None = None
+
+    @property
+    def each(self) -> tuple[Adapter | None, ...]:
+        return self.first, self.second, self.third, self.fourth
+
+
 class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None

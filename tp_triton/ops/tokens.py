@@ -65,13 +65,21 @@ class Tokens(NamedTuple):
 
         return buffers, restore
 
-    def _order(self, shards: Sequence[Tensor]) -> Tensor | None:
-        """Each gathered row's place in `[..., whole sequence]`, or None if that is where it is."""
-        if self.slices == 1 or not shards or not self.total:
-            return None
-        batch, length = prod(self.shape[:-1]), self.shape[-1]
-        if batch == len(self.chunks) == 1:
-            return None
-        places = torch.arange(self.total, device=shards[0].device).view(batch, self.slices, length)
-        by_rank = places.transpose(0, 1).flatten(1)
+    def places(self, device: torch.device) -> Tensor:
+        """Each gathered row's place in `[..., whole sequence]`."""
+        places = torch.arange(self.total, device=device)
+        if self._in_order():
+            return places
+        by_rank = places.view(prod(self.shape[:-1]), self.slices, self.shape[-1]).transpose(0, 1).flatten(1)
         return torch.cat([by_rank[:, chunk.held].flatten() for chunk in self.chunks])
+
+    def held_places(self, device: torch.device, rank: int) -> Tensor:
+        """Those of the tokens that a rank holds at full width."""
+        places = torch.arange(self.total, device=device).view(prod(self.shape[:-1]), self.slices, self.shape[-1])
+        return places[:, rank].contiguous().flatten()
+
+    def _in_order(self) -> bool:
+        return self.slices == 1 or not self.total or prod(self.shape[:-1]) == len(self.chunks) == 1
+
+    def _order(self, shards: Sequence[Tensor]) -> Tensor | None:
+        return None if self._in_order() or not shards else self.places(shards[0].device)

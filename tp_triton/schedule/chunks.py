@@ -25,20 +25,28 @@ class Schedule(NamedTuple):
     way: Way = PLAIN
 
 
+class _Passes(NamedTuple):
+    """Those that a cut is chosen for."""
+
+    forward: bool
+    backward: bool
+
+
 def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training: bool = False) -> Schedule:
     """The forward pass. `tokens` are those that one rank holds: under sequence parallelism, its slice.
 
     There the backward pass has to take the same chunks, so in `training` they are chosen for both together.
     """
-    total, training, best = tokens * work.slices, training and work.sequence_parallel, dict[bool, Schedule]()
+    total, best = tokens * work.slices, dict[bool, Schedule]()
+    passes = _Passes(True, training and work.sequence_parallel)
 
     def time_us(found: Schedule) -> float:
         own, machine = found.way.of(work, total, profile)
-        return _time(own, [size * work.slices for size in found.sizes], machine, training)
+        return _time(own, [size * work.slices for size in found.sizes], machine, passes)
 
     for way in ways(work, total, profile, free=chunks is None):
         own, machine = way.of(work, total, profile)
-        found, rival = _chunks(own, tokens, chunks, machine, training)._replace(way=way), best.get(way.peer)
+        found, rival = _chunks(own, tokens, chunks, machine, passes)._replace(way=way), best.get(way.peer)
         if rival is None:
             best[way.peer] = found
         elif found.measured or (not rival.measured and len(found.sizes) > 1 and time_us(found) < time_us(rival)):
@@ -66,9 +74,9 @@ def _by_transport(work: Work, tokens: int, profile: Profile, found: list[Schedul
     return min(found, key=device_us)
 
 
-def _chunks(work: Work, tokens: int, chunks: int | None, profile: Profile, training: bool) -> Schedule:
+def _chunks(work: Work, tokens: int, chunks: int | None, profile: Profile, passes: _Passes) -> Schedule:
     slices = work.slices
-    if work.layer == "column" and not work.sequence_parallel:
+    if work.layer == ("column" if passes.forward else "row") and not work.sequence_parallel:
         return Schedule(_cut(tokens, ()), _NOTHING_TO_HIDE)
     if chunks is not None:
         return Schedule(even_sizes(tokens, chunks, slices), f"chunks={chunks}")
@@ -76,11 +84,14 @@ def _chunks(work: Work, tokens: int, chunks: int | None, profile: Profile, train
         return Schedule(_cut(tokens, ()), "one rank has nothing to hide")
     if tokens * slices <= TILE_ROWS:
         return Schedule(_cut(tokens, ()), "one tile of tokens cannot be cut")
-    return _fit(work, tokens, profile, training)
+    return _fit(work, tokens, profile, passes)
 
 
 def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile) -> Schedule:
-    """Under sequence parallelism, the forward pass's chunks, since it saved its shards in their order."""
+    """Under sequence parallelism, the forward pass's chunks, since it saved its shards in their order.
+
+    Otherwise the weights' gradients hide the reduction, and only a layer whose weights are frozen is cut.
+    """
     found = (
         plan(work, tokens, chunks, profile, True) if work.sequence_parallel else Schedule((tokens,), _NOTHING_TO_HIDE)
     )
@@ -88,12 +99,15 @@ def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile)
         return found
     total, options = tokens * work.slices, []
     for way in ways(work, total, profile, backward=True):
+        own, machine = way.of(work, total, profile)
+        if work.frozen and not work.sequence_parallel:
+            found = _chunks(own, tokens, chunks, machine, _Passes(False, True))
         options.append(found._replace(way=way))
-        if work.layer != "row":
-            own, machine = way.of(work, total, profile)
+        if work.layer != "row" and (work.adapters or not work.frozen):
             beside = best_backward(own, [size * work.slices for size in found.sizes], machine)[1]
-            reason = f"modelled best with {beside} of the weights' gradients beside the reduction"
-            reason = f"{found.reason}; {reason}" if work.sequence_parallel else reason
+            whose = "adapters'" if work.frozen else "weights'"
+            reason = f"modelled best with {beside} of the {whose} gradients beside the reduction"
+            reason = f"{found.reason}; {reason}" if work.sequence_parallel or work.frozen else reason
             options[-1] = options[-1]._replace(reason=reason, beside=beside)
     return _by_transport(work, total, profile, options, True)
 
@@ -105,8 +119,9 @@ def forget() -> None:
     cost.forget()
 
 
-def _time(work: Work, sizes: Sequence[int], profile: Profile, training: bool) -> float:
-    return total_us(work, sizes, profile) + (best_backward(work, sizes, profile)[0] if training else 0.0)
+def _time(work: Work, sizes: Sequence[int], profile: Profile, passes: _Passes) -> float:
+    forward_us = total_us(work, sizes, profile) if passes.forward else 0.0
+    return forward_us + (best_backward(work, sizes, profile)[0] if passes.backward else 0.0)
 
 
 def bucket(tokens: int) -> int:
@@ -119,24 +134,26 @@ def key(work: Work, tokens: int) -> str:
     """The name of a measured schedule in `Profile.confirmed`. `tokens` counts those of all ranks."""
     layer = work.layer + ("+gated" if work.gated else "") + ("+sp" if work.sequence_parallel else "")
     layer += ("+peer" if work.peer else "") + ("+last" if work.last_only else "")
+    if work.adapters:
+        layer += f"+lora {','.join(map(str, work.adapters))}" + ("+dropout" if work.dropout else "")
     widths = "x".join(map(str, (work.hidden, *work.widths)))
     return f"{layer}|{widths}|{work.ranks} ranks|{work.itemsize}>{work.reduce_itemsize} bytes|{bucket(tokens)}"
 
 
 def candidates(work: Work, tokens: int, profile: Profile) -> list[tuple[float, tuple[int, ...]]]:
     """The modelled time and sizes of the best schedule of each length, best first. `tokens` is a `bucket`."""
-    return sorted(search_for(work, profile, False).best_cuts(tokens, thorough=True))
+    return sorted(search_for(work, profile, False, True).best_cuts(tokens, thorough=True))
 
 
 @lru_cache(maxsize=64)
-def _fit(work: Work, tokens: int, profile: Profile, training: bool) -> Schedule:
+def _fit(work: Work, tokens: int, profile: Profile, passes: _Passes) -> Schedule:
     """The bucket's cut, ended at `tokens`."""
     slices = work.slices
-    chosen = _choose(work, bucket(tokens * slices), profile, training)
+    chosen = _choose(work, bucket(tokens * slices), profile, passes)
     sizes = _cut(tokens, (end // slices for end in accumulate(chosen.sizes[:-1])))
     # The cut was chosen for the top of the bucket. Further down, its last chunk may be too small to pay.
     if len(sizes) > 1 and not chosen.measured:
-        cut_us, whole_us = (_time(work, [n * slices for n in cut], profile, training) for cut in (sizes, [tokens]))
+        cut_us, whole_us = (_time(work, [n * slices for n in cut], profile, passes) for cut in (sizes, [tokens]))
         if cut_us > whole_us:
             reason = f"modelled, the best cut for {bucket(tokens * slices)} tokens loses; {profile.source}"
             return Schedule((tokens,), reason)
@@ -144,12 +161,12 @@ def _fit(work: Work, tokens: int, profile: Profile, training: bool) -> Schedule:
 
 
 @lru_cache(maxsize=4096)
-def _choose(work: Work, tokens: int, profile: Profile, training: bool) -> Schedule:
-    if profile.confirmed and (measured := dict(profile.confirmed).get(key(work, tokens))):
+def _choose(work: Work, tokens: int, profile: Profile, passes: _Passes) -> Schedule:
+    if passes.forward and profile.confirmed and (measured := dict(profile.confirmed).get(key(work, tokens))):
         return Schedule(measured, "measured fastest by tp-triton tune", measured=True)
-    cuts = search_for(work, profile, training).best_cuts(tokens)
+    cuts = search_for(work, profile, passes.backward, passes.forward).best_cuts(tokens)
     (whole_us, _), (best_us, sizes) = cuts[0], min(cuts)
-    modelled = "modelled, forward and backward," if training else "modelled"
+    modelled = "modelled, forward and backward," if all(passes) else "modelled"
     if whole_us < _LEAST_GAIN * best_us:
         return Schedule((tokens,), f"{modelled} {whole_us:.0f} us, and no cut gains 5%; {profile.source}")
     return Schedule(sizes, f"{modelled} {best_us:.0f} us, against {whole_us:.0f} us in one chunk; {profile.source}")

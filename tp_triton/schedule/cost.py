@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tp_triton.schedule.order import Gradient, Part, Pass, play, record
+from tp_triton.schedule.order import Part, Pass, play, record
 from tp_triton.schedule.profiles import Profile
 from tp_triton.schedule.steps import Steps, elementwise_us, gemm_us, sides
-from tp_triton.schedule.work import Elementwise, Send, Step, Work
+from tp_triton.schedule.work import Elementwise, Gradient, Send, Step, Work
 
 
 class Span(NamedTuple):
@@ -88,7 +88,7 @@ def _step_us(work: Work, step: Step | Gradient, tokens: int, overlapped: bool, p
     if isinstance(step, Elementwise):
         return elementwise_us(step, tokens, profile)
     if isinstance(step, Send):
-        return profile.link_us(step.kind, work.message_bytes(step.kind, tokens), overlapped)
+        return profile.link_us(step.kind, work.message_bytes(step.kind, tokens, step.width), overlapped)
     sms = profile.sms - profile.link_sms if overlapped else profile.sms
     return gemm_us(*sides(step, tokens), work.itemsize, sms, profile)
 

@@ -10,14 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tp_triton.schedule.profiles import Numbers, Profile
-from tp_triton.schedule.work import Gemm, Needed, Send, Stage, Step
-
-
-class Gradient(NamedTuple):
-    """A weight's, over all tokens."""
-
-    weight: Gemm
-
+from tp_triton.schedule.work import Gemm, Gradient, Needed, Send, Stage, Step
 
 Part = tuple[Step | Gradient, ...]  # one transfer, or kernels that run back to back
 
@@ -43,7 +36,7 @@ class Pass:
             parts += _parts(stage)
             self.cut_parts += () if stage.whole else range(first, len(parts))
         sends = [isinstance(step, Send) for stage in stages if not stage.whole for step in stage.steps]
-        once = sum(len(stage.steps if stage.whole else stage.weights) for stage in stages)
+        once = sum(len(stage.weights) + (len(stage.steps) if stage.whole else 0) for stage in stages)
         self._launches = sends.count(False), sends.count(True), once
         self._besides = range(len(stages[0].weights) + 1)
         self.orders = lru_cache(maxsize=32)(self._record)
@@ -69,7 +62,8 @@ class Pass:
 def record(stage: Stage, first: int, count: int, besides: Sequence[int]) -> Order:
     """`count` chunks, and then an ending for each of `besides`. The stage's parts are numbered from `first`."""
     if stage.whole:
-        return Order([(-1, 2 * first, 0, 0)], [1] * len(besides))
+        events = [(-1, 2 * (first + number), number, 0) for number in range(len(_parts(stage)))]
+        return Order(events, [len(events)] * len(besides))
     recorder = _Recorder(stage, first, count)
     active, waiting = list[int](), list(reversed(range(count)))
     while waiting or active:
@@ -97,7 +91,7 @@ def _parts(stage: Stage) -> list[Part]:
     for sends, group in groupby(stage.steps, lambda step: isinstance(step, Send)):
         steps = tuple(group)
         found += [(step,) for step in steps] if sends else [steps]
-    return found + [(Gradient(weight),) for weight in stage.weights]
+    return found + [(gradient,) for gradient in stage.weights]
 
 
 class _Recorder:

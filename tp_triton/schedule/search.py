@@ -36,11 +36,13 @@ _EACH_SLOT = np.arange(len(_LENGTHS))
 
 
 class Search:
-    """For one kind of layer on one machine: forward, or in `training` forward and backward together."""
+    """For one kind of layer on one machine: one of its passes, or the two together."""
 
-    def __init__(self, work: Work, profile: Profile, training: bool) -> None:
+    def __init__(self, work: Work, profile: Profile, backward: bool, forward: bool = True) -> None:
         self._layer, self._profile = layer_of(work), profile
-        passes = [self._layer.forward, self._layer.backward] if training else [self._layer.forward]
+        passes = [
+            which for which, wanted in ((self._layer.forward, forward), (self._layer.backward, backward)) if wanted
+        ]
         self._batch = Batch(passes, profile)
         self.rounds = max(1, _BUDGET // (self._batch.depth + self._batch.events // _EVENTS_A_LEVEL + _SET_UP))
         numbers = [number for which in passes for number in which.cut_parts]

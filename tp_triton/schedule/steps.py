@@ -11,9 +11,9 @@ from operator import add
 import numpy as np
 
 from tp_triton.kernels.tilings import modelled_tiles
-from tp_triton.schedule.order import Gradient, Part
+from tp_triton.schedule.order import Part
 from tp_triton.schedule.profiles import Numbers, Profile
-from tp_triton.schedule.work import Elementwise, Gemm, Send, Work
+from tp_triton.schedule.work import Elementwise, Gemm, Gradient, Send, Work
 
 GAP_US = 3.0  # between kernels on a stream: about the time of the smallest GEMMs in the public timings
 # What filling and draining the card adds to a GEMM, as more outputs for each SM. One value suits all the known cards.
@@ -49,9 +49,9 @@ def elementwise_us(step: Elementwise, tokens: Numbers, profile: Profile) -> Numb
     return GAP_US + tokens * (step.bytes_per_token / profile.memory_gbps / 1e3)
 
 
-def sides(step: Gemm | Gradient, tokens: int) -> tuple[int, int, int]:
+def sides(step: Gemm | Gradient, tokens: int) -> tuple[int, int, float]:
     """M, N and K."""
-    return (tokens, *step) if isinstance(step, Gemm) else (*step.weight, tokens)
+    return (tokens, *step) if isinstance(step, Gemm) else (*step.weight, tokens / step.slices)
 
 
 class Steps:
@@ -66,7 +66,7 @@ class Steps:
         self._itemsize, self._fixed_sides, self._sides_per_token = work.itemsize, none, one - none
         # A layer has all-reduces, or else gathers and scatters, which share a curve.
         self._kind = sends[0].kind if sends else "all_reduce"
-        self._sent = np.array([work.message_bytes(step.kind, 1) for step in sends], float)[:, None]
+        self._sent = np.array([work.message_bytes(step.kind, 1, step.width) for step in sends], float)[:, None]
         moved: Numbers = np.array([step.bytes_per_token for step in others], float)[:, None]
         self._elementwise = Elementwise(moved)
         # Where `table` has each step's time. `None` is the zero that pads the shorter parts.

@@ -25,7 +25,7 @@ PLAIN = Way()
 def _sends(work: Work, backward: bool) -> list[list[Kind]]:
     """Of each run of the pipeline."""
     stages = work.backward() if backward else work.forward()
-    return [[step.kind for step in stage.steps if isinstance(step, Send)] for stage in stages]
+    return [[step.kind for step in stage.steps if isinstance(step, Send) and not step.width] for stage in stages]
 
 
 def buffer_bytes(work: Work, tokens: int, backward: bool) -> int:

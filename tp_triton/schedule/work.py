@@ -5,7 +5,10 @@ Its FLOPs, its modelled time and the tuner's problems all follow from this.
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from itertools import pairwise
 from typing import Literal, NamedTuple
+
+from tp_triton.kernels.lora import padded
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast"]
 
@@ -30,9 +33,22 @@ class Gemm(NamedTuple):
         return Gemm(self.inputs, self.outputs)
 
 
-def _joined(weights: Sequence[Gemm]) -> Gemm:
+class Gradient(NamedTuple):
+    """A weight's, over all tokens, or over one of so many `slices` of them."""
+
+    weight: Gemm
+    slices: int = 1
+
+
+class _Group(NamedTuple):
     """Projections of one input share a launch, and so do their terms of its gradient."""
-    return Gemm(sum(weight.outputs for weight in weights), weights[0].inputs)
+
+    weights: Sequence[Gemm]
+    ranks: Sequence[int]  # of their adapters, with the padding
+
+    @property
+    def joined(self) -> Gemm:
+        return Gemm(sum(weight.outputs for weight in self.weights), self.weights[0].inputs)
 
 
 class Elementwise(NamedTuple):
@@ -44,6 +60,7 @@ class Elementwise(NamedTuple):
 class Send(NamedTuple):
     kind: Kind
     needed: Needed
+    width: int = 0  # of a message that is not as wide as the layer. Those go by the process group.
 
 
 Step = Gemm | Elementwise | Send
@@ -53,7 +70,7 @@ class Stage(NamedTuple):
     """One run of the pipeline."""
 
     steps: tuple[Step, ...]  # of each chunk
-    weights: tuple[Gemm, ...] = ()  # whose gradients follow, over all tokens
+    weights: tuple[Gradient, ...] = ()  # which follow the chunks
     whole: bool = False  # it is not cut, and sends nothing
 
 
@@ -68,6 +85,9 @@ class Work(NamedTuple):
     sequence_parallel: bool = False
     itemsize: int = 2
     reduce_itemsize: int = 2
+    frozen: bool = False  # the weights have no gradients
+    adapters: tuple[int, ...] = ()  # LoRA's rank for each of the weights, or 0
+    dropout: bool = False  # of the adapters' inputs
     # How it runs, as `ways.Way` sets it.
     peer: bool = False
     copies: bool = False  # what has to outlast the peer buffer is copied out of it by a kernel of its own
@@ -86,39 +106,91 @@ class Work(NamedTuple):
         mlp = (first, first, first.reversed) if self.gated else (first, first.reversed)
         return {"row": row, "mlp": mlp, "block": row + mlp}[self.layer]
 
-    def message_bytes(self, kind: str, tokens: int) -> int:
-        return tokens * self.hidden * (self.itemsize if kind == "all_gather" else self.reduce_itemsize)
+    def message_bytes(self, kind: str, tokens: int, width: int = 0) -> int:
+        return tokens * (width or self.hidden) * (self.itemsize if kind == "all_gather" else self.reduce_itemsize)
 
     def norm(self, tensors: int) -> Elementwise:
         """A kernel that reads and writes this many full-width tensors in all."""
         return Elementwise(tensors * self.hidden * self.itemsize / self.slices)
 
     def forward(self) -> tuple[Stage, ...]:
-        weights, gather = self.weights(), self._gather(Needed.NEXT)
+        groups, gather = self._groups(), self._gather(Needed.NEXT)
         if self.layer == "column":
-            return (Stage((*gather, _joined(weights))),)
+            return (*self._packing(), Stage((*gather, *self._product(groups[0]))))
         if self.layer == "row":
-            return (Stage((*weights, *self._reduce())),)
-        *firsts, down = weights[self.layer == "block" :]
-        mlp = (*gather, _joined(firsts), down)
+            return (*self._packing(), Stage((*self._product(groups[0]), *self._reduce())))
+        firsts, down = (self._product(group) for group in groups[-2:])
         if self.last_only:
-            return Stage(mlp[:1], whole=True), Stage((down, *self._reduce()))
+            return (*self._packing(), Stage(firsts, whole=True), Stage((*down, *self._reduce())))
+        mlp = (*gather, *firsts, *down, *self._reduce(residual=self.layer == "block"))
         if self.layer == "mlp":
-            return (Stage((*mlp, *self._reduce())),)
+            return (*self._packing(), Stage(mlp))
         add_and_norm = self.norm(4)
-        return (Stage((weights[0], *self._send_sum(Needed.NEXT), add_and_norm, *mlp, *self._reduce(residual=True))),)
+        return (*self._packing(), Stage((*self._product(groups[0]), *self._send_sum(Needed.NEXT), add_and_norm, *mlp)))
 
     def backward(self) -> tuple[Stage, ...]:
-        """With every weight trained. A rank saves only its slice of an input, and gathers it again for the weights."""
-        weights, dy, x = self.weights(), self._gather(Needed.NEXT, True), self._gather(Needed.BY_WEIGHTS, True)
+        """With every adapter trained, and every weight unless they are `frozen`.
+
+        A rank saves only its slice of an input, and gathers it again for the weights' gradients. For those of LoRA's A
+        alone, it is sent its slice of the thin `du` instead.
+        """
+        groups, dy = self._groups(), self._gather(Needed.NEXT, True)
+        whole = not self.sequence_parallel and self.frozen  # of what has no transfer, in a pass that may be cut
+        x = () if self.frozen else self._gather(Needed.BY_WEIGHTS, True)
+        slices = self.slices if self.frozen else 1  # of the tokens, for the gradient of a column layer's A
         if self.layer == "column":
-            return (Stage((*x, _joined(weights).reversed, *self._reduce()), weights),)
-        row = Stage((*dy, weights[0].reversed), weights[:1])
+            steps = (*x, *self._input_gradient(groups[0], slices), *self._reduce())
+            return (Stage(steps, self._weights(groups[0]) + self._factors(groups[0], slices)), *self._packing())
+        row = Stage((*dy, *self._input_gradient(groups[0])), self._weights(groups[0]) + self._factors(groups[0]), whole)
         if self.layer == "row":
-            return (row,)
-        *firsts, down = weights[self.layer == "block" :]
-        mlp = Stage((*dy, *x, down.reversed, _joined(firsts).reversed, *self._reduce()), (down, *firsts))
-        return (mlp,) if self.layer == "mlp" else (mlp, Stage((self.norm(4),)), row)
+            return (row, *self._packing())
+        firsts, down = groups[-2:]
+        mlp = Stage(
+            (*dy, *x, *self._input_gradient(down), *self._input_gradient(firsts, slices), *self._reduce()),
+            self._weights(down) + self._weights(firsts) + self._factors(down) + self._factors(firsts, slices),
+        )
+        rest = (Stage((self.norm(4),), whole=whole), row) if self.layer == "block" else ()
+        return (mlp, *rest, *self._packing())
+
+    def _groups(self) -> list[_Group]:
+        weights = self.weights()
+        ranks, last = [padded(rank) for rank in self.adapters or [0] * len(weights)], len(weights) - 1
+        edges = {"mlp": (0, last), "block": (0, 1, last)}.get(self.layer, (0,))
+        return [_Group(weights[start:stop], ranks[start:stop]) for start, stop in pairwise((*edges, len(weights)))]
+
+    def _packing(self) -> tuple[Stage, ...]:
+        """One short kernel for each group that has an adapter."""
+        count = sum(any(group.ranks) for group in self._groups())
+        return (Stage((Elementwise(0),) * count, whole=True),) if count else ()
+
+    def _masked(self, group: _Group, passes: int) -> tuple[Step, ...]:
+        """Under dropout, each adapter makes passes of its own over its input or that input's gradient."""
+        return tuple(Elementwise(passes * group.joined.inputs * self.itemsize) for rank in group.ranks if rank)
+
+    def _product(self, group: _Group) -> tuple[Step, ...]:
+        (outputs, inputs), total = group.joined, sum(group.ranks)
+        thin = self._masked(group, 1) if self.dropout or not total else (Gemm(total, inputs),)
+        return (*thin, Gemm(outputs, inputs + total))
+
+    def _input_gradient(self, group: _Group, slices: int = 1) -> tuple[Step, ...]:
+        (outputs, inputs), total = group.joined, sum(group.ranks)
+        if not total:
+            return (Gemm(inputs, outputs),)
+        thin: tuple[Step, ...] = (Gemm(total, sum(weight.outputs for weight, rank in zip(*group) if rank)),)
+        if slices > 1:
+            thin += (Send("reduce_scatter", Needed.BY_WEIGHTS, total),)
+        if self.dropout:
+            return (*thin, Gemm(inputs, outputs), *self._masked(group, 2))
+        return (*thin, Gemm(inputs, outputs + total))
+
+    def _weights(self, group: _Group) -> tuple[Gradient, ...]:
+        return () if self.frozen else tuple(map(Gradient, group.weights))
+
+    def _factors(self, group: _Group, slices: int = 1) -> tuple[Gradient, ...]:
+        """Each B's, and then the A's."""
+        each_b = [Gradient(Gemm(weight.outputs, rank)) for weight, rank in zip(*group) if rank]
+        stacks = group.ranks if self.dropout else [sum(group.ranks)]
+        return (*each_b, *(Gradient(Gemm(rank, group.joined.inputs), slices) for rank in stacks if rank))
 
     def _gather(self, needed: Needed, kept: bool = False) -> tuple[Step, ...]:
         copy = (Elementwise(2 * self.hidden * self.itemsize),) if kept and self.copies else ()

@@ -3,12 +3,13 @@
 from typing import Any
 
 from tp_triton.kernels.config import cdiv
+from tp_triton.kernels.lora import padded
 from tp_triton.nn.heads import Heads
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import cost, profiles
 from tp_triton.schedule.loss import plan_loss
 from tp_triton.schedule.profiles import Profile
-from tp_triton.schedule.work import Send, Work
+from tp_triton.schedule.work import Elementwise, Gemm, Send, Work
 from tp_triton.tuning.shard import Shard
 
 # The kernels outside the ops' pipelines, forward and backward, each as the full-width tensors that it reads and writes.
@@ -20,13 +21,25 @@ _NORMS_AND_ADDS = {
 _BRANCH_NORMS, _SCALES = ((2, 2, 2, 2), (3, 3)), ((2, 2), (2, 2))
 
 
+def _adapters(shard: Shard) -> list[tuple[int, Gemm]]:
+    """The rank of each, with the shard of the weight that it adapts."""
+    works = map(shard.work, shard.layers())
+    return [(rank, weight) for work in works for rank, weight in zip(work.adapters, work.weights()) if rank]
+
+
+def _summed_bytes(shard: Shard) -> int:
+    """Of the gradients of the factors that all ranks hold whole, which one all-reduce a layer sums in fp32."""
+    return 4 * shard.sizes.hidden * sum(rank for rank, _ in _adapters(shard)) if shard.ranks > 1 else 0
+
+
 def bytes_per_layer(shard: Shard, tokens: int) -> int:
     """What a rank sends on a ring, forward and backward."""
-    sent = 0.0
+    sent = profiles.ring_bytes("all_reduce", _summed_bytes(shard), shard.ranks)
     for work in map(shard.work, shard.layers()):
         for step in (step for stage in (*work.forward(), *work.backward()) for step in stage.steps):
             if isinstance(step, Send):
-                sent += profiles.ring_bytes(step.kind, work.message_bytes(step.kind, shard.padded(tokens)), shard.ranks)
+                nbytes = work.message_bytes(step.kind, shard.padded(tokens), step.width)
+                sent += profiles.ring_bytes(step.kind, nbytes, shard.ranks)
     return round(sent)
 
 
@@ -44,9 +57,14 @@ def memory(shard: Shard, tokens: int) -> dict[str, int]:
     # Each norm's input, and the two that the GEMMs read; then Q, K, V and attention's output, and the pre-activations.
     full_width, tokens = norms + 2 - (sizes.residual == "parallel"), shard.padded(tokens)
     held = tokens // shard.work("mlp").slices
-    saved = (held * full_width * sizes.hidden + tokens * (2 * q + 2 * kv + firsts)) * itemsize
+    narrow, lora = 2 * q + 2 * kv + firsts, {}
+    if shard.lora:  # a frozen layer's input is kept only for an adapter
+        qkv, mlp = (any(ranks) for ranks in (shard.work("column").adapters, shard.work("mlp").adapters[:-1]))
+        full_width, narrow = full_width - 2 + qkv + mlp, narrow + sum(padded(rank) for rank, _ in _adapters(shard))
+        lora = {"layer_adapters": 4 * sum(rank * sum(weight) for rank, weight in _adapters(shard))}
+    saved = (held * full_width * sizes.hidden + tokens * narrow) * itemsize
     embedding = cdiv(sizes.vocab, shard.ranks) * sizes.hidden * itemsize
-    return {"layer_weights": weights, "layer_saved": saved, "model_weights": sizes.layers * weights + embedding}
+    return {"layer_weights": weights, "layer_saved": saved, "model_weights": sizes.layers * weights + embedding} | lora
 
 
 def logits_bytes(shard: Shard, tokens: int, fused_loss: bool) -> int:
@@ -100,9 +118,12 @@ def forward(shard: Shard, tokens: int, profile: Profile) -> dict[str, Any]:
 
 
 def backward(shard: Shard, tokens: int, profile: Profile) -> dict[str, float]:
-    """Of the same parts, with every weight trained."""
+    """Of the same parts, with every weight trained, or else with LoRA's factors."""
     tokens, works = shard.padded(tokens), [shard.work(layer) for layer in shard.layers()]
     outside_us, overlapped_us = _elementwise_us(shard, tokens, profile, backward=True), 0.0
+    if summed := _summed_bytes(shard):  # they are gathered into one tensor, which is copied and then sent
+        outside_us += 2 * cost.elementwise_us(Elementwise(2 * summed), 1, profile)
+        outside_us += profile.link_us("all_reduce", summed)
     for work in works:
         plan = schedule.plan_backward(work, tokens // work.slices, shard.chunks, profile)
         overlapped_us += cost.total_us(*as_run(work, plan, tokens, profile), beside=plan.beside)
