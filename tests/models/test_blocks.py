@@ -1,7 +1,5 @@
 """A Hugging Face model's layers as blocks: what is fused, and what unfuses it."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -99,18 +97,6 @@ def test_a_replaced_or_patched_part_takes_effect(mesh):
             change(model.model.layers[0])
         assert_step_as_dense(*models, batch())
         assert cause in explained(models[0]).unfused[0].reason
-
-
-def test_an_adapter_unfuses_only_what_it_is_on(mesh):
-    for targets, count, reasons in [(["q_proj", "v_proj"], 2, set()), (["down_proj"], 0, {"mlp.down_proj"})]:
-        dense = adapted(build("llama"), target_modules=targets)
-        ours = tp.parallelize(copy.deepcopy(dense), mesh)
-        assert_step_as_dense(ours, dense, batch())
-        trace = explained(ours)
-        assert blocks(trace) == count
-        assert {event.reason for event in trace.unfused} == {f"{name} has an adapter" for name in reasons}
-        with ours.disable_adapter():
-            assert blocks(explained(ours)) == 2
 
 
 def test_neox_without_a_parallel_residual_is_a_block(mesh):

@@ -29,15 +29,16 @@ from tp_triton.models.roles import Role, dense_class_of, overrides, role_of
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.tracing import Number, arguments_of
 from tp_triton.nn import arguments
+from tp_triton.nn.arguments import Adapted
 from tp_triton.nn.base import ShardedLayer
 from tp_triton.nn.fusion import Decision, Part, fuses_unless, obstacle, patch_of
 from tp_triton.ops import block, column, mlp, norm, pairs
 from tp_triton.ops.add_norm import add_norm
 from tp_triton.ops.checks import compute_dtype
 from tp_triton.ops.dropout import dropout
-from tp_triton.ops.inputs import compare_gradient, compare_inputs
+from tp_triton.ops.inputs import choose_together, compare_gradient, compare_inputs
 from tp_triton.ops.row import row
-from tp_triton.ops.tensors import Linear, Norm
+from tp_triton.ops.tensors import Adapter, Linear, Norm
 from tp_triton.sharding import local
 
 # Recognising it
@@ -322,7 +323,7 @@ class BlockLayer(Role):
         if layer.mlp_norm is None:
             return "there is no norm before the MLP"
         reasons = [f"{name} is on" for name in (layer.attention_dropout, layer.mlp_dropout) if steps.drops(name)]
-        reasons += [f"{name} has an adapter" for name in (names.out, *names.mlp) if steps.adapters(name)]
+        reasons += [f"{name} has an adapter that is not fused" for name in (names.out, *names.mlp) if steps.apart(name)]
         kinds = [steps.norm_kind(name) for name in names.norms if name != layer.attention_norm]
         reasons += ["its norms differ in eps or in kind" for kind in kinds if kind != kinds[0]]
         return reasons[0] if reasons else None
@@ -382,23 +383,39 @@ class _Steps:
     """
 
     def __init__(self, parts: dict[str, Any], read: Names, group: str, scattered: bool) -> None:
-        self.parts, self.scattered = parts, scattered
+        self.parts, self.group, self.scattered = parts, group, scattered
         linears = (*read.qkv, read.out, *read.mlp)
         names = [*read.norms, *read.head_norms, *[_base_name(parts, name) for name in linears]]
-        names += [f"{name}.lora_{side}.{key}" for name in linears for key in self.adapters(name) for side in "AB"]
-        held = {name: list(_tensors(parts[name])) for name in names}
+        self.keys = {name: self.adapters(name) for name in linears if _base_name(parts, name) != name}
+        factors = [f"{name}.lora_{side}.{key}" for name, keys in self.keys.items() for key in keys for side in "AB"]
+        self.held = held = {name: list(_tensors(parts[name])) for name in (*names, *factors)}  # weight and bias
+        self.fused = False  # whether there are adapters, and the ops compute them
+        if len(self.keys) > 0:  # ranks that differ in either choice would sum different things
+            choose_together("adapters on", group, "a layer's adapters", None if len(factors) > 0 else "they are off")
+            self.fused = len(factors) > 0 and fuses_unless("adapters", self._obstacle_to_adapters(), "adapters", group)
         if torch.is_grad_enabled():
-            summed = [name for name in names if self._gets_partial_gradient(parts[name])]
+            summed = [name for name in held if self._gets_partial_gradient(parts[name], self.fused and name in factors)]
             places = [(name, place) for name in summed for place in (0, 1) if held[name][place] is not None]
             for (name, place), tensor in zip(places, pairs.sum_gradients([held[n][p] for n, p in places], group)):
                 held[name][place] = tensor
-        self.held = held  # each part's weight and bias
 
-    def _gets_partial_gradient(self, part: Any) -> bool:
-        """Whether it is whole on every rank, and a rank applies it to its own heads or tokens only."""
+    def _obstacle_to_adapters(self) -> str | None:
+        for name, keys in self.keys.items():
+            if len(keys) > 1:
+                return f"{name} has {len(keys)} active adapters"
+            for key in keys:
+                (a, _), (b, bias) = self.held[f"{name}.lora_A.{key}"], self.held[f"{name}.lora_B.{key}"]
+                if bias is not None:
+                    return f"{name} has an adapter with lora_bias"
+                if torch.float64 in (a.dtype, b.dtype) and self.held[f"{name}.base_layer"][0].dtype != torch.float64:
+                    return f"{name} has a float64 adapter"
+        return None
+
+    def _gets_partial_gradient(self, part: Any, fused_factor: bool) -> bool:
+        """Whether it is whole on every rank, and a rank applies it to its own heads, features or tokens only."""
         if isinstance(part, ShardedLayer):
             return isinstance(part, Projection) and part.used is not None
-        return self.scattered or bool(_role(part, Replicated).summed_over)
+        return fused_factor or self.scattered or bool(_role(part, Replicated).summed_over)
 
     def adapters(self, name: str) -> list[str]:
         """The LoRA adapters that a call of that linear layer would apply."""
@@ -406,6 +423,10 @@ class _Steps:
         if _base_name(self.parts, name) == name or layer.disable_adapters or layer.merged:
             return []
         return [key for key in layer.active_adapters if key in layer.lora_A]
+
+    def apart(self, name: str) -> list[str]:
+        """Those of them that run beside the layer's op, one by one."""
+        return [] if self.fused else self.keys.get(name, [])
 
     def drops(self, name: str | None) -> bool:
         part = self.parts[name] if name else None
@@ -445,7 +466,7 @@ class _Steps:
         shards = []
         for name, shard in zip(names, self._project(names, x)):
             dtype = shard.dtype
-            for key in self.adapters(name):
+            for key in self.apart(name):
                 low = F.linear(self._for_adapter(name, key, x), *self.held[f"{name}.lora_A.{key}"])
                 shard = shard + self._project([f"{name}.lora_B.{key}"], low)[0] * self.parts[name].scaling[key]
             shards.append(shard.to(dtype))
@@ -454,7 +475,7 @@ class _Steps:
     def row(self, name: str, shard: Tensor) -> Tensor:
         out = self._reduce(name, shard)
         dtype = out.dtype
-        for key in self.adapters(name):
+        for key in self.apart(name):
             low = self._reduce(f"{name}.lora_A.{key}", self._for_adapter(name, key, shard))
             out = out + F.linear(low, *self.held[f"{name}.lora_B.{key}"]) * self.parts[name].scaling[key]
         return out.to(dtype)
@@ -462,8 +483,10 @@ class _Steps:
     def mlp(self, names: Sequence[str], activation: str, x: Tensor) -> Tensor:
         """`names` are the activated layer's, that of the one it gates if any, and the row layer's."""
         layers, tensors = self._linears(names)
-        if not any([self.adapters(name) for name in names]):
-            return mlp.mlp(x, *arguments.for_mlp(layers, tensors, activation, self.scattered))
+        if not any([len(self.apart(name)) > 0 for name in names]):
+            adapted = self._adapted(names)
+            given = arguments.for_mlp(layers, tensors, activation, self.scattered, adapted)
+            return mlp.mlp(x, *given, arguments.adapters_of(adapted, self.group))
         shards = self.columns(names[:-1], x)
         first, *up = shards[0].chunk(2, -1) if layers[0].packed else shards
         return self.row(names[-1], activate(first, activation) * up[0] if up else activate(first, activation))
@@ -473,26 +496,45 @@ class _Steps:
     ) -> Tensor:
         """`linears` are `o_proj` and the MLP's. `norms` are the MLP's, and the two branches' or None."""
         held, (eps, centre) = [Norm(*self.held[name]) if name else None for name in norms], self.norm_kind(norms[0])
+        adapted = self._adapted(linears)
         given = arguments.for_block(
-            *self._linears(linears), held, activation, eps, centre, scale, scattered=self.scattered
+            *self._linears(linears), held, activation, eps, centre, scale, scattered=self.scattered, adapted=adapted
         )
-        return block.block(x, attended, *given)
+        return block.block(x, attended, *given, arguments.adapters_of(adapted, self.group))
 
     def _linears(self, names: Sequence[str]) -> tuple[list[Any], list[Linear]]:
         """The layers themselves, from inside any adapter, and their tensors."""
         bases = [_base_name(self.parts, name) for name in names]
         return [self.parts[name] for name in bases], [Linear(*self.held[name]) for name in bases]
 
+    def _adapted(self, names: Sequence[str]) -> list[Adapted | None]:
+        """The adapters that the op of those layers computes. Packed gate and up are two of its layers, and have one."""
+        if not self.fused:
+            return []
+        found: list[Adapted | None] = []
+        for name in names:
+            one = None
+            for key in self.keys.get(name, []):
+                factors = Adapter(self.held[f"{name}.lora_A.{key}"][0], self.held[f"{name}.lora_B.{key}"][0])
+                dropout = f"{name}.lora_dropout.{key}"
+                rate = float(self.parts[dropout].p) if self.drops(dropout) else 0.0
+                one = Adapted(factors, float(self.parts[name].scaling[key]), rate)
+            found += [one, None] if getattr(self.parts[_base_name(self.parts, name)], "packed", False) else [one]
+        return found
+
     def _for_adapter(self, name: str, key: str, x: Tensor) -> Tensor:
         cast = x.to(self.held[f"{name}.lora_A.{key}"][0].dtype) if self.parts[name].cast_input_dtype_enabled else x
         return self.dropout(f"{name}.lora_dropout.{key}", cast)
 
     def _project(self, names: Sequence[str], x: Tensor) -> Sequence[Tensor]:
-        return column.column(x, *arguments.for_columns(*self._linears(names), self.scattered))
+        adapted = self._adapted(names)
+        given = arguments.for_columns(*self._linears(names), self.scattered, adapted)
+        return column.column(x, *given, arguments.adapters_of(adapted, self.group))
 
     def _reduce(self, name: str, shard: Tensor) -> Tensor:
-        layers, tensors = self._linears([name])
-        return row(shard, tensors[0], arguments.parallel_of(layers, self.scattered))
+        (layers, tensors), adapted = self._linears([name]), self._adapted([name])
+        parallel = arguments.parallel_of(layers, self.scattered, tensors, adapted)
+        return row(shard, tensors[0], parallel, arguments.adapters_of(adapted, self.group))
 
 
 def _tensors(part: Any) -> Sequence[Any]:
