@@ -1,7 +1,7 @@
 """Lists a Llama 3 8B layer's launches on 2 ranks, and the bytes that each moves, beside eager PyTorch with DTensor TP.
 
-It does so for our own block, and for transformers' layer after `parallelize`. They run on meta tensors, so it
-needs no GPU and times nothing.
+It does so for our own block, and for transformers' layer after `parallelize`. Then it counts a training step of
+a Llama 3 70B layer on 8 ranks, with and without LoRA. All run on meta tensors, so it needs no GPU and times nothing.
 """
 
 import argparse
@@ -26,16 +26,24 @@ from bench.common.launches import meta
 from bench.common.link import imaginary_mesh
 from bench.common.race import DTYPE
 from bench.common.results import Row
-from bench.common.shapes import LLAMA_8B, Shape
+from bench.common.shapes import LLAMA_8B, LLAMA_70B, LORA_RANK, Shape
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import SilentLink
 from tp_triton.kernels import device, launcher
 from tp_triton.kernels.offline import CARDS
-from tp_triton.schedule import profiles
+from tp_triton.models.sizes import Sizes
+from tp_triton.schedule import cost, profiles
+from tp_triton.schedule.work import Elementwise
+from tp_triton.tuning import estimates
+from tp_triton.tuning.shard import Lora, Shard
 
 SHAPE, TOKENS = LLAMA_8B._replace(ranks=2), 8192
 TARGETS = {"forward": 12, "backward": 24}  # our launches, at most
 MODEL_TARGETS = {"transformers' layer, forward": 22, "transformers' layer, backward": 44}
+FULL_STEP, LORA_STEP, DROPOUT_STEP = "full fine-tuning", f"rank-{LORA_RANK} LoRA", f"rank-{LORA_RANK} LoRA with dropout"
+# At most: launches, all-reduces, GiB moved, and the modelled time over full fine-tuning's.
+STEP_TARGETS = {FULL_STEP: (36, None, None, None), LORA_STEP: (70, 5, 7.5, 0.9), DROPOUT_STEP: (None,) * 4}
+_ATTENTION_TFLOPS = 600  # assumed of an H100's causal attention, forward and backward
 _NO_LAUNCH = ("empty", "new_empty", "_unsafe_view", "wait_tensor", "_wrap_tensor_autograd")
 
 
@@ -147,18 +155,60 @@ def measure(shape: Shape = SHAPE, tokens: int = TOKENS) -> list[Row]:
     ]
 
 
+def modelled_ms(shape: Shape, tokens: int, lora: Lora | None) -> float:
+    """A layer's training step on H100s, in the chunks that the cost model picks, for one causal sequence."""
+    size, profile = shape.hidden // shape.heads, profiles.preset("nvlink", shape.ranks)
+    sizes = Sizes(shape.hidden, shape.intermediate, shape.heads, shape.kv_heads, size, 1, 0, "silu", True, False, "rms")
+    shard = Shard(sizes, shape.ranks, DTYPE, lora=lora)
+    q, kv, _ = shard.widths()
+    # Attention has two products forward and five backward, each over half of the square.
+    core_us = 7 * tokens**2 * q / _ATTENTION_TFLOPS / 1e6
+    rotary_us = 2 * cost.elementwise_us(Elementwise(2 * (q + kv) * DTYPE.itemsize), tokens, profile)
+    both = estimates.forward(shard, tokens, profile), estimates.backward(shard, tokens, profile)
+    return sum(each["overlapped_ms"] for each in both) + (core_us + rotary_us) / 1e3
+
+
+def measure_steps(shape: Shape = LLAMA_70B, tokens: int = TOKENS) -> list[Row]:
+    """Of transformers' layer, forward and backward together. LoRA is on every linear layer, in fp32."""
+    rows = []
+    for case, lora in zip(STEP_TARGETS, (None, Lora(LORA_RANK), Lora(LORA_RANK, dropout=True))):
+        with imaginary_mesh(torch.device("cpu"), shape.ranks) as mesh:
+            model = llama.dense(shape, 1, 64, "meta", DTYPE)
+            model = model if lora is None else llama.adapted(model, lora_dropout=0.05 if lora.dropout else 0.0)
+            tp.parallelize(model.train(), mesh, chunks=1)
+            found = passes(model.lm_head, _Layer(model, tokens), meta(1, tokens, shape.hidden))
+        counted = {"ours": found["forward"] + found["backward"], "modelled_ms": modelled_ms(shape, tokens, lora)}
+        rows.append({"suite": "layer-traffic", "case": case, "tokens": tokens} | counted)
+    return rows
+
+
+def _steps(rows: list[Row]) -> str:
+    def cell(figure: float, most: float | None, text: str) -> str:
+        return text if most is None else f"{text} (at most {most}: {'met' if figure <= most else 'missed'})"
+
+    lines, full_ms = [], next(row["modelled_ms"] for row in rows if row["case"] == FULL_STEP)
+    for row in rows:
+        names, gib = [name for name, _ in row["ours"]], sum(nbytes for _, nbytes in row["ours"]) / 2**30
+        figures = len(names), names.count("all_reduce"), gib, row["modelled_ms"] / full_ms
+        texts = [format(figure, form) for figure, form in zip(figures, ("d", "d", ".1f", ".3f"))]
+        *counts, ratio = map(cell, figures, STEP_TARGETS[row["case"]], texts)
+        lines.append((row["case"], *counts, f"{row['modelled_ms']:.1f}", ratio))
+    header = ("launches", "all-reduces", "GiB moved", "modelled, ms", "over full fine-tuning")
+    return results.table((f"{LLAMA_70B.name}'s step on {LLAMA_70B.ranks} ranks", *header), lines)
+
+
 def _mib(launches: list[Any]) -> str:
     return f"{sum(nbytes for _, nbytes in launches) / 2**20:,.0f}"
 
 
 def totals(rows: list[Row]) -> str:
     header = ("pass", "our launches", "target", "DTensor TP's", "ours move, MiB", "DTensor TP's move, MiB")
-    lines = []
-    for row in rows:
+    lines, steps = [], [row for row in rows if row["case"] in STEP_TARGETS]
+    for row in (row for row in rows if row not in steps):
         ours, theirs, target = row["ours"], row["dtensor"], (TARGETS | MODEL_TARGETS)[row["case"]]
         verdict = f"at most {target}: {'met' if len(ours) <= target else 'missed'}"
         lines.append((row["case"], len(ours), verdict, len(theirs), _mib(ours), _mib(theirs)))
-    return results.table(header, lines)
+    return "\n\n".join([results.table(header, lines), *([_steps(steps)] if steps else [])])
 
 
 def table(rows: list[Row]) -> str:
@@ -166,6 +216,7 @@ def table(rows: list[Row]) -> str:
         (row["case"], who, ", ".join(f"{launch[0]} {_mib([launch])}" for launch in row[key]))
         for row in rows
         for key, who in (("ours", "ours"), ("dtensor", "DTensor TP"))
+        if key in row
     ]
     return f"{totals(rows)}\n\n{results.table(('pass', 'layer', 'each launch, and its MiB'), lists)}"
 
@@ -174,7 +225,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.layer_traffic", description=__doc__)
     parser.add_argument("--out", type=Path, help="the folder for layer-traffic.json")
     out, document = parser.parse_args().out, results.new("meta tensors", results.MODELS)
-    document["rows"] = measure() + measure_model()
+    document["rows"] = measure() + measure_model() + measure_steps()
     if out:
         results.save(out / "layer-traffic.json", document)
     print(table(document["rows"]))

@@ -50,6 +50,7 @@ def _describe(launch: Launch, choice: GemmChoice | None, card: Card, case: str) 
         p = choice.problem
         kernel += f" {p.layout} {p.epilogue}" + ("+gated" if p.ways > 1 else "")
         kernel += (f"+{len(p.widths)} outputs" if p.widths else "") + (f"+{len(p.depths)} terms" if p.depths else "")
+        kernel += "+lora" if p.rank else ""
         large = p.m > SMALL_BATCH and p.itemsize == 2 and (p.aligned or p.m >= LEAST_USES)
         faults = gates(large_gemm=large, tf32=p.dtype == "tf32")
         if choice.config != (first := defaults(p, card, choice.sms)[0]):

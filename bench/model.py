@@ -1,4 +1,4 @@
-"""A few layers of Llama 3 8B and 70B with the head: time and peak memory of a prefill, a training and a decode step.
+"""A few layers of Llama 3 8B and 70B with the head: time and peak memory of prefill, decoding, training and LoRA.
 
 Under torchrun it runs beside transformers' own tensor parallelism, eager and compiled. Alone on a GPU, it runs as the
 first of 8 ranks over the emulated link. Without a GPU for each rank it is a dry run at tiny sizes, on gloo.

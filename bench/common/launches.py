@@ -14,8 +14,9 @@ from tp_triton.kernels.activation import ACTIVATIONS
 from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import launch_finish
+from tp_triton.kernels.lora import Mask
 from tp_triton.models.sizes import Sizes
-from tp_triton.tuning.shard import Shard
+from tp_triton.tuning.shard import Lora, Shard
 
 
 def meta(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -56,6 +57,23 @@ def _run_rotary_tables() -> None:
         table = meta(1, tokens, width, dtype=results[0].dtype)
         TRITON.rotary_tables(*given, *results, table, table, width // 2, False)
         TRITON.rotary_tables(*results, *given, table, table, width // 2, True)
+
+
+def _run_adapted(layers: tuple[str, ...], tokens: int, lora: Lora, train: bool) -> None:
+    """Of Llama 3 70B on 8 ranks."""
+    sizes = Sizes(8192, LLAMA_70B.width, 8, 1, 128, 1, 0, "silu", True, False, "rms")
+    shard = Shard(sizes, 1, torch.bfloat16, lora=lora)
+    for layer in layers:
+        shard.call(layer, shard.inputs(layer, tokens, "meta"), "", train)()
+
+
+def _run_masked() -> None:
+    """The thin products under LoRA's dropout."""
+    mask = Mask(meta(1, dtype=torch.int64), meta(8192, dtype=torch.int64), 0, 1)
+    for rank, dtype in ((16, torch.bfloat16), (256, torch.bfloat16), (16, torch.float32)):
+        wide, low, a = meta(8192, 8192, dtype=dtype), meta(8192, rank, dtype=dtype), meta(rank, 8192, dtype=dtype)
+        for result in ("low", "wide", "a"):
+            TRITON.masked(wide, low, a.float() if result == "a" else a, mask, result)
 
 
 def _run_head(layer: str) -> None:
@@ -126,4 +144,7 @@ def cases() -> dict[str, Callable[[], None]]:
         "elementwise": _run_elementwise,
         "peer-multimem": partial(_run_exchange, 8, True),
         "peer-loads-and-stores": partial(_run_exchange, 8, False),
+        "lora": partial(_run_adapted, ("column", "mlp"), 8192, Lora(16), True),
+        "lora-384-tokens": partial(_run_adapted, ("mlp",), 384, Lora(16, ("gate", "up")), False),
+        "lora-dropout": _run_masked,
     }

@@ -4,10 +4,11 @@ import copy
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from bench.common.shapes import ROPE_THETA, Shape
+from bench.common.shapes import LORA_RANK, ROPE_THETA, Shape
 from tp_triton.comm.groups import locate
 from tp_triton.models.compat import import_transformers
 from tp_triton.ops import pairs
@@ -26,15 +27,46 @@ def dense(shape: Shape, layers: int, vocab: int, device: torch.device | str, dty
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
+def _with_peft(model: Any, **options: Any) -> Any:
+    import peft
+
+    config = peft.LoraConfig(r=LORA_RANK, target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+def adapted(model: Any, **options: Any) -> Any:
+    """The model itself, frozen, with peft's fp32 LoRA on every linear layer. B is not zero, so A has a gradient."""
+    return _with_peft(model, **options).get_base_model()
+
+
 def by_transformers(model: Any, mesh: DeviceMesh) -> Any:
-    """A copy under transformers' own tensor parallelism, which takes all the ranks of the world."""
+    """A copy under transformers' own tensor parallelism, which takes all the ranks of the world.
+
+    Adapters are added to that, so peft shards them in its own way.
+    """
     import_transformers().logging.disable_progress_bar()
     from transformers.distributed import DistributedConfig
 
-    return type(model).from_pretrained(
-        None, config=copy.deepcopy(model.config), state_dict=model.state_dict(), dtype=model.dtype,
+    state = {name.replace(".base_layer", ""): value for name, value in model.state_dict().items()}
+    factors = {f"base_model.model.{n.replace('.default', '')}": state.pop(n) for n in list(state) if ".lora_" in n}
+    sharded = type(model).from_pretrained(
+        None, config=copy.deepcopy(model.config), state_dict=state, dtype=model.dtype,
         distributed_config=DistributedConfig(tp_size=mesh.size()),
     )  # fmt: skip
+    if factors:
+        import peft
+
+        peft.set_peft_model_state_dict(_with_peft(sharded), factors)
+    return sharded
+
+
+class _Replicated(nn.Linear):
+    """The LoRA factor that every rank holds whole, and uses with its own slice of the other."""
+
+    group: str
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, pairs.sum_gradient(self.weight, self.group))
 
 
 def by_hand(model: Any, mesh: DeviceMesh) -> Any:
@@ -56,11 +88,15 @@ def by_hand(model: Any, mesh: DeviceMesh) -> Any:
         return pairs.gather(logits, group, -1, logits.shape[-1] * ranks)
 
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear):
-            row = name.endswith(("o_proj", "down_proj"))
-            module.weight = nn.Parameter(module.weight.detach().chunk(ranks, int(row))[rank].clone())
-            if row or name == "lm_head":
-                module.register_forward_hook(reduce if row else gather)
+        row = "o_proj" in name or "down_proj" in name
+        if isinstance(module, nn.Linear) and (".lora_B." if row else ".lora_A.") in name:
+            module.__class__ = _Replicated
+            vars(module)["group"] = group
+        elif isinstance(module, nn.Linear):
+            own = module.weight.detach().chunk(ranks, int(row))[rank].clone()
+            module.weight = nn.Parameter(own, module.weight.requires_grad)
+        if name.endswith(("o_proj", "down_proj", "lm_head")):
+            module.register_forward_hook(reduce if row else gather)
         if name.endswith(("self_attn", "mlp", "lm_head")):
             module.register_forward_pre_hook(enter, with_kwargs=True)
     return model

@@ -13,22 +13,26 @@ from bench.common import layers, llama
 from bench.common.link import EmulatedLink, imaginary_mesh, nvlink_profile
 from bench.common.race import DTYPE, Contender, Results, Rig, WrongResult, slowest, timings, unless_it_fails
 from bench.common.results import Row
-from bench.common.shapes import ModelCall
+from bench.common.shapes import LORA_TRAINING, ModelCall
 from tp_triton.comm.groups import locate, substitute
 from tp_triton.sharding import local
 from tp_triton.verification import rounding
 
 
 def _step(model: Any, call: ModelCall, ids: Tensor, compiled: dict[str, Any] | None = None) -> Contender:
-    """A training step returns the first norm's gradient, which is whole on every rank and depends on all the rest."""
-    forward = model.train(call.step == "training step")
+    """A training step returns the first norm's gradient, or the first adapter's A's.
+
+    Either is whole on every rank, and depends on all the rest.
+    """
+    forward, layer = model.train(call.step.endswith("training step")), model.model.layers[0]
+    first = layer.self_attn.q_proj.lora_A.default if call.step == LORA_TRAINING else layer.input_layernorm
     if compiled is not None:
         forward = torch.compile(model, dynamic=False, **compiled)
 
     def train() -> Results:
         loss = forward(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
-        gradient = local(model.model.layers[0].input_layernorm.weight.grad)
+        gradient = local(first.weight.grad)
         model.zero_grad()
         return {"loss": local(loss.detach()), "gradient": layers.finished(gradient)}
 
@@ -45,13 +49,14 @@ def _step(model: Any, call: ModelCall, ids: Tensor, compiled: dict[str, Any] | N
     if call.step == "decode step":
         with torch.no_grad():
             filled = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
-    return {"training step": train, "prefill": prefill, "decode step": decode}[call.step]
+    return {"training step": train, LORA_TRAINING: train, "prefill": prefill, "decode step": decode}[call.step]
 
 
 def rows(call: ModelCall, mesh: DeviceMesh, rig: Rig, real: bool) -> Iterator[Row]:
     """The row before the peer is compiled, and after. On `real` ranks the peer is transformers' own."""
-    sizes, trains = rig.sizes, call.step == "training step"
+    sizes, trains = rig.sizes, call.step.endswith("training step")
     dense = llama.dense(call.shape, sizes.model_layers, sizes.vocab, rig.device, DTYPE)
+    dense = llama.adapted(dense) if call.step == LORA_TRAINING else dense
     count = call.tokens if call.step == "decode step" else call.tokens // sizes.sequence
     known = sizes.vocab if real else sizes.vocab // mesh.size()  # imaginary ranks hold no embeddings
     ids = torch.randint(known, (count, sizes.sequence), generator=torch.Generator().manual_seed(0)).to(rig.device)

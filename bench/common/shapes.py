@@ -30,6 +30,7 @@ class Shape(NamedTuple):
 
 
 ROPE_THETA = 5e5
+LORA_RANK, LORA_TRAINING = 16, "LoRA training step"
 HEADLINE = Shape("headline", 8192, 32768, 8, "gelu", heads=64)
 LLAMA_70B = Shape("Llama 3 70B", 8192, 28672, 8, "silu", gated=True, heads=64, kv_heads=8)
 LLAMA_8B = Shape("Llama 3 8B", 4096, 14336, 4, "silu", gated=True, heads=32, kv_heads=8)
@@ -54,7 +55,7 @@ class ModelCall(NamedTuple):
     """What a row of a model suite times."""
 
     shape: Shape
-    step: str  # "prefill", "training step" or "decode step"
+    step: str  # "prefill", "training step", "decode step" or `LORA_TRAINING`
     tokens: int  # that the step computes. A decode step has that many sequences.
 
     @property
@@ -76,6 +77,7 @@ class Sizes(NamedTuple):
         """Of the Llamas, each on as many ranks as the first shape."""
         llamas = [shape._replace(ranks=self.shapes[0].ranks) for shape in self.shapes if shape.gated]
         steps = {"prefill": self.tokens[0], "training step": self.tokens[0], "decode step": self.decode_tokens[0]}
+        steps[LORA_TRAINING] = self.tokens[0]
         return [ModelCall(shape, step, tokens) for shape in llamas for step, tokens in steps.items()]
 
     def token_counts(self) -> list[int]:

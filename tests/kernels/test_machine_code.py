@@ -57,6 +57,9 @@ def test_sm90_kernels_pass_the_gates_and_are_those_whose_figures_are_published(t
     wanted = [form.format(activation) for form in forms for activation in ACTIVATIONS]
     assert by_tma >= {f"gemm {name}" for name in (*wanted, "NT none", "NN none", "TN none")}
     assert by_tma >= {"gemm NT none+3 outputs", "gemm NN none+3 terms", "gemm NN none+2 terms"}
+    with_lora = ("NT none+3 outputs", "NT silu+save+gated", "NT none", "NN dsilu+gated", "NN none+3 terms")
+    assert by_tma >= {f"gemm {name}+lora" for name in with_lora}
+    assert {"pack", "masked"} <= {row["kernel"] for row in rows}
     others = {"finish", "norm", "norm_backward", "norm_sums", "dropout", "rotary", "loss_statistics", "loss_gradient"}
     assert others | {"rotary_tables"} <= {row["kernel"] for row in rows}
     assert ["LDGMC" in row["opcodes"] for row in rows if row["kernel"] == "exchange"] == [True] * 3 + [False] * 3

@@ -46,6 +46,15 @@ def test_transformers_llama_70b_layer_on_eight_ranks():
     assert "attention_backward rotary_tables" in names(backward) and len(forward) + len(backward) <= 36
 
 
+@pytest.mark.long
+def test_an_adapted_layers_step_meets_its_targets():
+    pytest.importorskip("peft")
+    _, lora, _ = rows = layer_traffic.measure_steps()
+    assert layer_traffic.totals(rows).count(": met") == 5
+    ours, full_width = ("gemm", "norm", "attention", "all_reduce"), 8192 * 8192 * 2
+    assert [name for name, nbytes in lora["ours"] if not name.startswith(ours) and nbytes >= full_width] == ["add"]
+
+
 @pytest.mark.parametrize(
     "options", [dict(num_kv_heads=8), dict(num_kv_heads=1, bias=False)], ids=["biased attention", "shared KV head"]
 )
