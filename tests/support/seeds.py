@@ -33,8 +33,6 @@ def _drawn_by_the_test():
         in_product = module.startswith("tp_triton.") and module not in _PASSING_ON
         if module == "tp_triton.nn.initialisers" and "whole" not in frame.f_locals:  # it passes a dense tensor on
             continue
-        if module == "tp_triton.integrations.peft" and not frame.f_globals["_thread"].adapting:  # or a dense model
-            continue
         if in_product or frame.f_code.co_name in ("forward", "_call_impl", "compile_wrapper"):
             return False
     return torch.initial_seed() in _SEEDS
