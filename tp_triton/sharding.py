@@ -21,9 +21,9 @@ def span(size: int, ranks: int, rank: int) -> range:
 
 @dataclass(frozen=True)
 class Split:
-    """A parameter of global `shape`, cut along `dim`, or whole on every rank if that is None.
+    """A parameter of global `shape`, sharded along `dim`, or replicated if that is None.
 
-    `shape` may have several axes for the one, `axis`, of the dense model's `dense_shape`, so that cuts fall between
+    `shape` may have several axes for the one, `axis`, of the dense model's `dense_shape`, so that shards end between
     heads. A `transposed` dense weight is stored `[in, out]`, as GPT-2 stores it, and `axis` is that of `[out, in]`.
     With `sections`, the dense rows are several tensors one after another, such as Q, K and V, and each index of the
     first axis holds that many rows of each.
@@ -51,7 +51,7 @@ class Split:
 
     @property
     def is_used_in_slices(self) -> bool:
-        """Whether it is a bias that every rank holds whole, beside a weight that is cut."""
+        """Whether it is the replicated bias of a sharded weight."""
         return self.dim is None and self.with_axes.dim is not None
 
     def used_slice(self, bias: Tensor, ranks: int, rank: int) -> Tensor:
@@ -59,7 +59,7 @@ class Split:
         return self.with_axes.slice(self.with_axes.from_dense(bias), ranks, rank)
 
     def in_dense_shape(self, ranks: int) -> "Split | None":
-        """One cut of the dense shape that gives each rank the same values as this split. None if there is none."""
+        """A split of the dense shape that gives each rank the same values as this one. None if there is none."""
         if self.dense_shape is None:
             return self
         if self.dim is None:
@@ -112,7 +112,7 @@ def check_dense_shapes(dense_shapes: Any) -> None:
 
 
 def lay_out(splits: dict[str, Split], ranks: int, dense_shapes: bool | None, owner: str) -> dict[str, Split]:
-    """A module's splits as `dense_shapes` asks for them. A bias that one cut cannot split is whole on every rank."""
+    """A module's splits as `dense_shapes` asks for them. A bias that would need an extra axis is replicated."""
     if dense_shapes is False:
         return splits
     found = {}
@@ -128,12 +128,12 @@ def lay_out(splits: dict[str, Split], ranks: int, dense_shapes: bool | None, own
 def _obstacle(split: Split, ranks: int) -> str:
     count = split.shape[split.axis]
     if split.sections or (split.dim != split.axis and count == 3):
-        return "it holds all of Q, then all of K, then all of V, so one cut of it does not fall between heads"
+        return "it holds all of Q, then all of K, then all of V, so a contiguous shard would mix up the heads"
     if split.dim != split.axis:
-        return "it holds all of one tensor and then all of another, such as gate and up, so one cut does not pair them"
+        return "it holds all of one tensor, then all of another, such as gate and up, so a plain shard cannot pair them"
     if len(split.dense_shape or ()) > 2:
         return f"its {count} pairs of gate and up do not split evenly over {ranks} ranks"
-    return f"its {count} heads do not split evenly over {ranks} ranks, so a cut would fall inside a head"
+    return f"its {count} heads do not split evenly over {ranks} ranks, so a shard would end inside a head"
 
 
 def local(tensor: Tensor | None) -> Any:

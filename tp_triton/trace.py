@@ -43,7 +43,7 @@ class Collective(NamedTuple):
 
     def __str__(self) -> str:
         how = "peer memory" if self.transport == "peer" else self.transport
-        return f"  {self.kind} {self.nbytes:,} bytes by {how}{', beside compute' if self.overlapped else ''}"
+        return f"  {self.kind} {self.nbytes:,} bytes by {how}{', overlapped with compute' if self.overlapped else ''}"
 
 
 class Unfused(NamedTuple):

@@ -136,7 +136,7 @@ def test_the_check_compares_every_gradient_under_the_options(mesh, family, task,
         ("check --model llama --fused-loss", "fused_loss=True.*LlamaModel"),
     ],
 )
-def test_an_option_that_the_model_cannot_honour_is_refused_at_once(words, cause, tmp_path, monkeypatch, capsys):
+def test_an_option_that_the_model_does_not_support_is_refused_at_once(words, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for family in {"bert", "vit", "llama"} & set(words.split()):
         build(family, "").save_pretrained(family)

@@ -125,7 +125,7 @@ def tuned(mesh, folder, timer, transport):
 def test_tune_stores_where_peer_memory_won_and_auto_then_uses_it_there(mesh, tmp_path):
     report, stored, _ = tuned(mesh, tmp_path, peer_wins_under_32_kib, "auto")
     assert report["passed"] and [bool(point["wins"]) for point in report["peer"]["link"]] == [True, True, False]
-    assert "*10" in tune.render(report) and "mlp, by peer memory, last GEMM cut" in tune.render(report)
+    assert "*10" in tune.render(report) and "mlp, by peer memory, last GEMM chunked" in tune.render(report)
     assert {key.split("|")[0] for key, _ in stored.confirmed} >= {"mlp", "mlp+peer", "block", "block+peer"}
     with asking_for("auto"), fresh_mesh(mesh) as fresh, mock.patch.object(machine, "agreed_profile", lambda *_: stored):
         layer = tp.ParallelMLP(16, 32, mesh=fresh)

@@ -53,7 +53,7 @@ def check_layers(mesh):
         with no_process_group(), tp.explain() as trace:
             ours(randn(2, tokens, 32, dtype=dtype).requires_grad_()).sum().backward()
         assert {message.transport for message in trace.collectives} == {"peer"}
-        assert "bytes by peer memory, beside compute" in str(trace)
+        assert "bytes by peer memory, overlapped with compute" in str(trace)
     for sliced, chunks in [(False, 1), (False, 3), (True, 2)]:
         assert_exactly_dense(*exact_mlp(mesh, chunks=chunks, sequence_parallel=sliced), integers(tokens, 16))
 

@@ -170,7 +170,7 @@ def lightning_run(start, folder, groups=None, resume=None, one_file=False):
 @pytest.mark.long
 def test_lightning_trains_validates_saves_and_resumes(mesh, family, groups, one_file, tmp_path):
     pytest.importorskip("lightning")
-    sizes = dict(n_inner=40) if one_file and torch.__version__ < "2.14" else {}  # docs/trainers.md has the limit
+    sizes = dict(n_inner=40) if one_file and torch.__version__ < "2.14" else {}
     start = build(family, **sizes)
     with alone():
         steps, validated, weights = lightning_run(start, tmp_path / f"dense{mesh.get_rank()}")

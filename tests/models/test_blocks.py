@@ -129,7 +129,7 @@ def test_reduce_dtype_is_that_of_every_sum_in_the_layers(mesh):
     assert [nbytes for nbytes in sizes[1] if nbytes >= embedded.nbytes] == [2 * embedded.nbytes] * 4
 
 
-def test_an_option_that_cannot_be_honoured_is_refused_by_name(mesh):
+def test_an_option_that_is_not_supported_is_refused(mesh):
     custom = build("llama")
     custom.loss_function = lambda **_: 0
     foreign = build("llama")

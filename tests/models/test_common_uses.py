@@ -1,4 +1,4 @@
-"""What people commonly do to a transformers model works as it does on the dense one, or is refused by name."""
+"""What people commonly do to a transformers model works as it does on the dense one, or raises an error."""
 
 import copy
 import io

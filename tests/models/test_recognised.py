@@ -1,4 +1,4 @@
-"""Hugging Face models outside the listed families: recognised by structure, and verified at the call."""
+"""Hugging Face models of any type: recognised by structure, and verified when they are sharded."""
 
 import copy
 import re
@@ -121,9 +121,9 @@ def test_an_activation_that_the_epilogue_lacks_runs_by_itself(mesh, family, acti
 
 def test_a_mixer_stays_whole_and_the_report_says_so(mesh):
     dense = as_loaded("jamba", attn_layer_period=2, attn_layer_offset=1, mamba_expand=4)
-    with pytest.warns(UserWarning, match="stay whole on every rank, such as model.layers.0.mamba"):
+    with pytest.warns(UserWarning, match="are replicated on every rank, such as model.layers.0.mamba"):
         ours = tp.parallelize(copy.deepcopy(dense), mesh)
-    assert "model.layers.*.mamba stays whole: no style splits a JambaMambaMixer" in str(tp.sharding_report(ours))
+    assert "model.layers.*.mamba is replicated: no style splits a JambaMambaMixer" in str(tp.sharding_report(ours))
     assert_as_dense(results(ours, tokens()), results(dense, tokens()))
 
 
@@ -219,7 +219,7 @@ def remote(*edits):
 
 
 _QUERIES, _PRODUCT = "self.q_proj(hidden_states)", "self.act_fn(self.gate_proj(x)) * self.up_proj(x)"
-# An edit, and what must then stay whole.
+# An edit, and what must then be replicated.
 EDITS = {
     "none": ((_QUERIES, _QUERIES), set()),
     "heads that are mixed": ((_QUERIES, f"{_QUERIES}.flip(-1)"), {"self_attn"}),

@@ -1,4 +1,4 @@
-"""What users do to an `nn.Linear` or to its output either works the same here or is refused by name."""
+"""What users do to an `nn.Linear` or to its output either works the same here or raises an error."""
 
 import copy
 import io

@@ -80,7 +80,7 @@ def copies(mesh, dense_bias=True, **options):
 
 
 @pytest.mark.ranks(1, 2)
-def test_from_dense_honours_dtype_and_device(mesh):
+def test_from_dense_takes_dtype_and_device(mesh):
     for given in (mesh, None):
         for ours, state in copies(given, dtype=torch.bfloat16, device=DEVICE):
             assert {(p.dtype, p.device.type) for p in ours.parameters()} == {(torch.bfloat16, DEVICE)}
@@ -89,7 +89,7 @@ def test_from_dense_honours_dtype_and_device(mesh):
         assert all(p.is_meta for ours, _ in copies(given, device="meta") for p in ours.parameters())
 
 
-def test_from_dense_honours_bias(mesh):
+def test_from_dense_takes_bias(mesh):
     for ours, state in copies(mesh, bias=False):
         assert set(ours.state_dict()) == {key for key in state if key.endswith("weight")}
     for ours, state in copies(mesh, dense_bias=False, bias=True):

@@ -59,5 +59,5 @@ def assert_as_dense(found, expected):
 
 def sharded(dense, mesh, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*stay whole on every rank")
+        warnings.filterwarnings("ignore", ".*are replicated on every rank")
         return tp.parallelize(copy.deepcopy(dense), mesh, **options)

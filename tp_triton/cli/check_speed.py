@@ -1,4 +1,4 @@
-"""What `check` measures on GPUs: our MLP beside plain PyTorch's, and what overlap gains."""
+"""What `check` measures on GPUs: our MLP against plain PyTorch's, and what overlap gains."""
 
 from collections import Counter
 from functools import partial

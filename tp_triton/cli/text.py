@@ -25,7 +25,7 @@ def overlap(rows: Sequence[dict[str, Any]]) -> str:
         (
             r["layer"]
             + (", by peer memory" if r["transport"] == "peer" else "")
-            + (", last GEMM cut" if r["last_gemm_only"] else ""),
+            + (", last GEMM chunked" if r["last_gemm_only"] else ""),
             r["tokens"],
             f"{r['one_chunk_us']:.0f}",
             f"{r['us']:.0f}",

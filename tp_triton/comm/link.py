@@ -32,7 +32,7 @@ class Link:
     With no group it is one rank alone. Tests and benchmarks stand in for the wire by overriding `send`.
     """
 
-    serial = False  # if true, no transfer runs beside compute: the baseline that overlap is measured against
+    serial = False  # if true, no transfer overlaps with compute: the baseline that overlap is measured against
 
     def __init__(self, group: dist.ProcessGroup | None, profile: Profile) -> None:
         self.replays: dict[Any, Any] = {}  # of the group's layers, for `compute.replay`
@@ -40,7 +40,7 @@ class Link:
         self.rank, self.ranks = (0, 1) if group is None else (group.rank(), group.size())
         self.health: Health | None = None
         self.lockstep: Lockstep | None = None  # like `health`, only with real peers
-        self.capped: dist.ProcessGroup | None = None  # for transfers beside compute, where the group is NCCL's
+        self.capped: dist.ProcessGroup | None = None  # for overlapped transfers, where the group is NCCL's
         self.buffer: Buffer | None = None  # wherever the profile has a `peer`
         self.peer_fault: str | None = None  # why there is none, though one was wanted
         self.device = torch.device("cpu")

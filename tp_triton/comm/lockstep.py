@@ -171,7 +171,7 @@ class Lockstep:
                 self.restart()
                 raise ValueError(
                     f"all {len(digests)} ranks passed the same {name} to {taken.what}, but each must pass only its own "
-                    "classes. Build the head with gather_output=False, or give whole logits to F.cross_entropy."
+                    "classes. Build the head with gather_output=False, or give gathered logits to F.cross_entropy."
                 )
 
     def _require(self, what: str, values: Any, remedy: str) -> None:

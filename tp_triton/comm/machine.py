@@ -99,7 +99,7 @@ def survey(group: dist.ProcessGroup, device_type: str) -> Machine:
 
 
 def _settings(backend: str) -> str:
-    """`TP_TRITON_GEMM` decides which GEMM is timed beside a transfer. A bad value is refused by the first GEMM."""
+    """`TP_TRITON_GEMM` decides which GEMM is timed during a transfer. A bad value is refused by the first GEMM."""
     found = nccl.settings() if backend == "nccl" else {}
     with suppress(ValueError):
         if forced := forced_gemm():

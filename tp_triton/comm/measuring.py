@@ -1,4 +1,4 @@
-"""Timing a group's link: its collectives on both communicators, one GEMM beside a transfer, and the launches.
+"""Timing a group's link: its collectives on both communicators, one GEMM during a transfer, and the launches.
 
 A group does this when it first opens on a machine, and `tp-triton tune` does it at more length. Every rank calls it.
 Each decision is made from figures that all ranks hold, so they run the same collectives and end with the same profile.
@@ -39,7 +39,7 @@ SOURCE = "link measured at first use"
 _CURVES_SHARE = 0.8  # of the time. The rest is kept for the GEMMs.
 _REPEATS = 7
 _HEAD_START_CYCLES = 4_000_000  # about 2 ms, in which the host queues all of a timing's calls
-_OUTLASTS = 1.5  # the transfers beside a GEMM last this many times as long as cuBLAS takes for it
+_OUTLASTS = 1.5  # the transfers that overlap a GEMM last this many times as long as cuBLAS takes for it
 _GRACE_SECONDS = 3.0  # after one rank has failed, for the others to end the same timing
 _WHAT = "timing the link"
 # The fields of a profile, each with its collective and whether that goes by the capped communicator.

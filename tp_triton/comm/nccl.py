@@ -1,4 +1,4 @@
-"""A second NCCL communicator for a group, for the transfers that run beside a GEMM.
+"""A second NCCL communicator for a group, for the transfers that overlap with a GEMM.
 
 By default NCCL takes up to 24 SMs, in clusters that each need four free SMs close together, and waits for a persistent
 GEMM to end if it cannot have them. This one takes only the SMs that the GEMMs leave, wherever they are.

@@ -6,7 +6,7 @@ compute stays on the caller's stream, and transfers go on one other:
     caller's stream   0: fc1 fc2 | 1: fc1 fc2 | 2: fc1 fc2
     link stream                  | send 0     | send 1     | send 2
 
-A transfer is launched by whichever comes first: the next GEMM, which it then runs beside on a few SMs, or the wait for
+A transfer is launched by whichever comes first: the next GEMM, which it then overlaps on a few SMs, or the wait for
 its result, in which case it has the card to itself.
 
 Memory needs no `record_stream`: all of it is allocated on the caller's stream, and a transfer's tensors are held until
@@ -80,7 +80,7 @@ class Pipeline:
             step()
 
     def run(self, programs: Sequence[Program], beside: Sequence[Callable[[], None]] = ()) -> None:
-        """`beside` runs after every chunk's compute, beside the last transfers. The host never waits on CUDA."""
+        """`beside` runs after every chunk's compute, during the last transfers. The host never waits on CUDA."""
         self._streams = streams_for(self.device)
         self._compute = self._streams.api.current_stream(self.device)
         chunks = [_Chunk(index, program) for index, program in enumerate(programs)]
@@ -95,7 +95,7 @@ class Pipeline:
                     self._land(flight)
             for step in beside:
                 step()
-            while self._queued:  # before the closing adds, which can then run beside them
+            while self._queued:  # before the closing adds, which can then overlap with them
                 self._launch(capped=False)
             for chunk in chunks:
                 if chunk.flight:
@@ -105,7 +105,7 @@ class Pipeline:
                 self._compute.wait_event(flight.done)
 
     def before_gemm(self) -> int:
-        """Launches the transfers that will run beside it. Returns how many SMs it has to leave them."""
+        """Launches the transfers that will overlap with it. Returns how many SMs it has to leave them."""
         while self._queued:
             self._launch(capped=True)
         profile, slots = self.link.profile, [flight.transfer.slot for flight in self._flying]

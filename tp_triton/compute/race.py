@@ -72,7 +72,11 @@ def cublas_wins(us: float, cublas_us: float, card: Card, sms: int) -> bool:
 
 
 def by_rule(problem: Problem, card: Card, sms: int) -> bool:
-    """Public timings have Triton level with cuBLAS only for large 16-bit GEMMs on Hopper. See docs/tuning.md.
+    """Public timings have Triton level with cuBLAS only for large 16-bit GEMMs on Hopper.
+
+    With cuBLAS as 1, others' own Triton kernels reach 0.92 to 1.02 there (Triton's Gluon persistence tutorial), 0.78
+    bare and 0.96 fused on an A100 (triton-vs-cublas-llm-benchmarks), 0.72 to 0.93 on a B200 (pytorch#178000), and 0.77
+    in decoding on an RTX 4090 D (vllm#27433).
 
     Level is no gain, so ours must also save the epilogue's pass, or leave SMs to a transfer.
     """

@@ -65,7 +65,7 @@ def share_batches(accelerator: Any, ranks: int) -> None:
     config = accelerator.dataloader_config
     if ranks > 1:
         if config.dispatch_batches:
-            raise ValueError("dispatch_batches=True would cut a batch up among the ranks that must share it")
+            raise ValueError("dispatch_batches=True would split a batch among the ranks that must share it")
         config.dispatch_batches = False  # or it is true for an iterable dataset
 
 

@@ -26,7 +26,7 @@ def watch(_: Any) -> None:
 
 
 def _dense_state(original: Callable[..., Any], model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Whole on every rank, as peft gives it for any DTensors. A collective, unless `state_dict` is dense already."""
+    """Gathered on every rank, as peft gives it for any DTensors. A collective, unless `state_dict` is dense already."""
     if not any(map(splits_of, model.modules())) or not (state := DenseState(model, state_dict)).has_shards:
         return original(model, state_dict, *args, **kwargs)
     meet(state.mesh, "get_peft_model_state_dict()")

@@ -247,7 +247,7 @@ def _layouts(widths: list[int], assignment: HeadAssignment, size: int, interleav
 def _local_counts(
     name: str, module: nn.Module, style: Attention, assignment: HeadAssignment, size: int
 ) -> dict[str, Any]:
-    """A forward that still went by the whole head count could cut this rank's heads smaller, with no error."""
+    """A forward that still went by the whole head count could split this rank's heads smaller, with no error."""
     for key, value in vars(module).items():
         whole = counts_heads(key, value) and value in (assignment.query_count, assignment.kv_count)
         if whole and key not in (*style.counts, style.head_dim):
@@ -266,7 +266,7 @@ def _local_counts(
 
 
 def _share_parameters(surgery: Surgery, name: str, style: Attention, assignment: HeadAssignment, size: int) -> None:
-    """Those outside the projections. Each stays whole, and the ranks sum its gradient."""
+    """Those outside the projections. Each is replicated, and the ranks sum its gradient."""
     for path in (join(name, key) for key in style.head_norms):
         norm = surgery.get(path)
         if any(parameter.shape != (size,) for parameter in norm.parameters()):

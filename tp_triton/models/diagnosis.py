@@ -30,12 +30,12 @@ _FUSED = (
     "applies to, or say inline=True to keep the module's own forward."
 )
 _PARTIAL = (
-    "It is whole on every rank, but a rank applies it only to its own heads or features, and nothing sums the ranks' "
+    "It is replicated, but a rank applies it only to its own heads or features, and nothing sums the ranks' "
     "gradients. Give the module around it the style 'attention', and list it in 'head_norms', 'wide_norms' or "
     "'per_head'."
 )
 _UNSUMMED = (
-    "After it, a whole tensor meets a rank's own heads or features, as in a product or a mask, and nothing sums the "
+    "After it, a full tensor meets a rank's own heads or features, as in a product or a mask, and nothing sums the "
     "ranks' gradients for that tensor. Leave that part out of the plan, or name it in attention's 'gates' or 'biases'."
 )
 

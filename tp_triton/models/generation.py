@@ -31,7 +31,7 @@ class Generates(Role):
         head = getattr(head, "base_layer", head)
         if isinstance(head, ColumnParallelLinear) and not head.gather_output:
             raise ValueError(
-                "generate() needs the whole logits, but the output layer returns only this rank's classes: "
+                "generate() needs the full logits, but the output layer returns only this rank's classes: "
                 'give it the style "head" in the plan, not "column"'
             )
         if kwargs.get("cache_implementation") == "paged":  # continuous batching, which has a thread of its own

@@ -122,7 +122,7 @@ def scale_of(module: nn.Module) -> float | None:
 
 
 def replace_dropouts(surgery: Surgery) -> None:
-    """Those that no style has claimed act on whole activations, so all ranks need one mask."""
+    """Those that no style has claimed act on replicated activations, so all ranks need one mask."""
     for name, module in surgery.modules():
         if type(module) is nn.Dropout and name not in surgery.layers and name not in surgery.kept:
             surgery.replace(name, ModelDropout(module.p, mesh=surgery.mesh))
@@ -157,7 +157,7 @@ def _end_style(module: nn.Module) -> str | None:
 
 
 def _require_one_tensor(surgery: Surgery, name: str) -> None:
-    """Refuses a layer whose output the module around it cuts up along the features, if that can be traced."""
+    """Refuses a layer whose output the module around it splits along the features, if that can be traced."""
     path, _, key = name.rpartition(".")
     owner = surgery.get(path)
     arguments = arguments_of(owner)

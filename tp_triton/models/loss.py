@@ -1,4 +1,4 @@
-"""A causal language model's loss, computed together with its head, so that the logits are never whole."""
+"""A causal language model's loss, computed together with its head, so that the full logits never exist."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

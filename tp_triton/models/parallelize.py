@@ -42,12 +42,12 @@ def parallelize(
             once a small copy of it has matched the dense one. That proof is stored, so later runs skip it.
         mesh: The one-dimensional mesh of the ranks that share the model, or None for one device.
         plan: Maps the names of modules to the way that each is sharded. `verify` proves one.
-        chunks: How many pieces a layer cuts its tokens into, to overlap communication. By default a cost model chooses.
-        sequence_parallel: Keep only this rank's slice of the tokens between layers. Inputs and outputs stay whole.
+        chunks: How many chunks of tokens a layer computes, to overlap communication. By default a cost model chooses.
+        sequence_parallel: Keep only this rank's slice of the tokens between layers. Inputs and outputs are unsliced.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         fused_loss: In training mode, a causal language model that is given `labels` computes its loss a chunk of tokens
             at a time, and returns `logits=None`.
-        dense_shapes: By default every parameter that one cut can split has the dense model's shape. Packed weights, and
+        dense_shapes: By default a parameter has the dense model's shape wherever it can. Packed weights, and
             those whose heads do not split evenly over the ranks, keep an extra axis. True refuses a model with such a
             weight. False gives all of attention's parameters a head axis, and stores GPT-2's weights as `[out, in]`.
     """

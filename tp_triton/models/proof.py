@@ -57,7 +57,7 @@ def proved_recipe(model: Any, mesh: DeviceMesh | None, options: Options) -> Reci
     recipe.refusals = proof.refusals | recipe.refusals
     recipe.whole = left_whole(model, recipe, parts, proof.failures)
     if not recipe.styles:
-        why = next((f": {name} stays whole, since {reason}" for name, reason in recipe.whole.items()), "")
+        why = next((f": {name} is replicated, since {reason}" for name, reason in recipe.whole.items()), "")
         raise ValueError(f"no part of {type(model).__name__} can be sharded without a plan{why}. {HOW_TO_PLAN}")
     if ranks.count > 1:
         _warn_if_much_is_whole(model, recipe)
@@ -115,8 +115,8 @@ def _warn_if_much_is_whole(model: Any, recipe: Recipe) -> None:
     if (share := sum(sizes.values()) / sum(parameter.numel() for parameter in model.parameters())) > 0.25:
         largest = max(sizes, key=lambda name: sizes[name])
         warnings.warn(
-            f"{share:.0%} of the weights of {type(model).__name__} stay whole on every rank, such as {largest}, since "
-            f"{recipe.whole[largest]}. tp_triton.sharding_report(model) lists them.",
+            f"{share:.0%} of the weights of {type(model).__name__} are replicated on every rank, such as {largest}, "
+            f"since {recipe.whole[largest]}. tp_triton.sharding_report(model) lists them.",
             stacklevel=7,
         )
 

@@ -1,6 +1,6 @@
 """Randomness in a model's own code, such as `F.dropout`, among ranks that may have been seeded alike or apart.
 
-A whole activation needs the same draws on every rank, so a call of the model draws from the first rank's generators.
+A replicated activation needs the same draws on every rank, so a model's call draws from the first rank's generators.
 A rank's heads or features need draws of their own, so between a column layer and a row layer it reseeds. A graph cannot
 do that, so roles hold those functions `uncompiled`.
 """

@@ -1,4 +1,4 @@
-"""Modules whose parameters every rank holds whole.
+"""Modules whose parameters are replicated on every rank.
 
 The parameters are DTensors, as optimizers and checkpoints need, but a module's own code expects plain tensors. A thread
 is given those while it runs the module's forward. Nothing is written to the module, so other threads see no change.

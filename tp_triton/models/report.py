@@ -44,7 +44,7 @@ class Report:
         ]
         cells.append(("on this rank", "", *self._share()))
         table = tabulate(cells, tablefmt="plain", colalign=("left", "left", "right", "left"), disable_numparse=True)
-        notes = dict.fromkeys(f"{_pattern(name)} stays whole: {reason}" for name, reason in self.whole.items())
+        notes = dict.fromkeys(f"{_pattern(name)} is replicated: {reason}" for name, reason in self.whole.items())
         return "\n".join([table, *notes])
 
     def _share(self) -> tuple[str, str]:

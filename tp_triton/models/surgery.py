@@ -111,7 +111,7 @@ class Surgery:
         self.layers[name] = _marked_as(dense, layer.train(dense.training))
 
     def lay_out(self) -> None:
-        """Takes the extra axes off the split parameters, where `dense_shapes` asks for it and one cut does as well."""
+        """Takes the extra axes off the split parameters, where `dense_shapes` asks for it and a plain shard will do."""
         asked = self.options.dense_shapes
         for name, layer in self.layers.items():
             if isinstance(layer, ShardedLayer):

@@ -31,7 +31,7 @@ class ParallelAttention(ParallelModule):
         rope_theta: The base of rotary positions, which are paired as in Llama; or None for no positions.
         bias: Whether the four projections have biases.
         mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
-        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        chunks: How many chunks the tokens are split into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         dense_shapes: By default the parameters have the dense layer's shapes, except that the weights keep an axis for
@@ -96,10 +96,12 @@ class ParallelAttention(ParallelModule):
         """`x` is `[batch, sequence, hidden]`. The mask covers the whole sequence, and applies on top of `causal`.
 
         It is `[batch, keys]`, `[queries, keys]`, or 4-D and broadcastable to `[batch, heads, queries, keys]`.
-        True or 1 means attend; a floating-point mask is added to the scores.
+        True or 1 means attend; a floating-point mask is added to the scores. A 2-D mask that could be read both ways is
+        refused. A query that may attend to no key, as in left padding, gives zeros before `o_proj`.
 
         `position_ids` are the rotary positions of the whole sequence, `[batch, sequence]` or `[sequence]`. They mask
-        nothing: sequences that are packed into one row also need a mask that keeps them apart.
+        nothing: sequences that are packed into one row also need a mask that keeps them apart, such as
+        `(ids[:, :, None] == ids[:, None, :])[:, None]` for `ids = (position_ids == 0).cumsum(1)`.
         """
         return self.o_proj(self._attend(x, attention_mask, position_ids))
 

@@ -41,7 +41,7 @@ class ParallelBlock(ParallelModule):
         dropout: The probability of dropping an attention weight, in training.
         rope_theta: The base of rotary positions, which are paired as in Llama; or None for no positions.
         mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
-        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        chunks: How many chunks the tokens are split into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         dense_shapes: By default the parameters have the dense layer's shapes, except that the weights keep an axis for

@@ -56,7 +56,7 @@ class ColumnWithAxes(ColumnParallelLinear):
 class HeadsIn(ColumnWithAxes):
     """A projection into heads. With its head axis, the weight is `[heads, head_dim, in_features]`.
 
-    With `used`, every rank holds it whole, and computes those heads only.
+    With `used`, it is replicated, and a rank computes those heads only.
     """
 
     def __init__(

@@ -45,7 +45,8 @@ class _ParallelLinear(ShardedLayer, nn.Linear):
     def from_dense(cls, linear: nn.Linear, mesh: DeviceMesh | None = None, **options: Any) -> Self:
         """A layer with a copy of this rank's slice of the first rank's `linear`. Every rank of `mesh` calls this.
 
-        `options` are the constructor's keywords. By default the copy has `linear`'s device, dtype and bias.
+        `options` are the constructor's keywords. By default the copy has `linear`'s device, dtype and bias, and a
+        bias that `bias=True` adds is zero. A layer with a hook, a parametrization or a patched forward is refused.
         """
         check_dense("the dense layer", linear, nn.Linear)
         build: Any = cls
@@ -68,7 +69,7 @@ class ColumnParallelLinear(_ParallelLinear):
         activation: "gelu", "gelu_tanh", "relu" or "silu", computed in the GEMM's kernel; or None.
         gather_output: Return every rank's features, and not only this rank's shard.
         mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
-        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        chunks: How many chunks the tokens are split into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
@@ -129,9 +130,9 @@ class RowParallelLinear(_ParallelLinear):
     Args:
         in_features: The size of each input, over all ranks. It is split as `torch.chunk` would split it.
         out_features: The size of each output.
-        bias: Whether there is one. Every rank holds it whole, and it is added once.
+        bias: Whether there is one. It is replicated, and added once.
         mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
-        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        chunks: How many chunks the tokens are split into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".

@@ -49,13 +49,19 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy` of `head(hidden)` over the whole vocabulary, with logits for one chunk of tokens at a time.
 
-    Backward computes each chunk's logits again. The result is in fp32 or wider, and the same on every rank.
+    The result is in fp32 or wider, and the same on every rank. If every target is ignored, the mean is NaN and the
+    gradients are zero.
+
+    Backward computes each chunk's logits again, so a training step has four GEMMs where a separate loss has three. In
+    return any gradient may come in, as with a `GradScaler` or `retain_graph=True`. By default a chunk has as many
+    tokens as the hidden size, at least 256, but at most about a quarter of them all. A 16-bit weight's gradient is
+    summed in an fp32 buffer of the weight's shape, so with fewer tokens than the hidden size no memory is saved.
 
     Args:
         hidden: `[..., features]`. If the head is sequence parallel, this rank's slice of dim -2.
         head: The projection onto the vocabulary. Its `chunks`, `sequence_parallel` and `reduce_dtype` apply. If it
             has a hook, a patched forward or an activation, it is called on all tokens, and `tp.explain()` says so.
-        target: The class of each token, `[...]`, whole and the same on every rank.
+        target: The class of each token, `[...]`, for the full sequence and the same on every rank.
         ignore_index: A target with this value adds nothing to the loss, and is left out of the mean.
         reduction: "mean", "sum", or "none" for a loss of `target`'s shape.
         label_smoothing: The part of each target's probability, from 0 to 1, that is spread over all classes.

@@ -112,7 +112,7 @@ class ParallelMLP(FusedMLP):
         activation: "gelu", "gelu_tanh", "relu" or "silu".
         bias: Whether the linear layers have biases.
         mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
-        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        chunks: How many chunks the tokens are split into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".
@@ -162,7 +162,7 @@ class ParallelGatedMLP(FusedMLP):
         activation: "gelu", "gelu_tanh", "relu" or "silu".
         bias: Whether the linear layers have biases.
         mesh: The one-dimensional mesh of the ranks that share the layer, or None for one device.
-        chunks: How many pieces the tokens are cut into, to overlap communication. By default a cost model chooses.
+        chunks: How many chunks the tokens are split into, to overlap communication. By default a cost model chooses.
         sequence_parallel: Full-width inputs and outputs hold only this rank's contiguous slice of dim -2.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.
         device: As in PyTorch. With a mesh it must be of the mesh's type, or "meta".

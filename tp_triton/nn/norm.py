@@ -1,4 +1,4 @@
-"""Norms that every rank holds whole, and that can work on a slice of the sequence."""
+"""Norms whose parameters are replicated, and that can work on a slice of the sequence."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -58,7 +58,7 @@ class _Norm(ShardedLayer):
     def _run(self, x: Tensor, residual: bool) -> Sequence[Tensor]:
         check_tensor("the input", x)
         scattered = self.sequence_parallel and self.ranks > 1
-        if scattered:  # a whole input is compared by the layer that comes next
+        if scattered:  # a replicated input is compared by the layer that comes next
             compare_inputs(self, self.group, "a norm", {"the input": x}, SLICE)
         settings = norm.Settings(self.group, scattered, self._eps(x), self.centre, residual)
         return norm.norm(x, self._tensors(), settings)

@@ -161,7 +161,7 @@ class _Layer:
 def _refuse(holder: Holder, layer: _Layer, how: str) -> None:
     raise ValueError(
         f"{layer.name} of a {layer.kind} has shape {list(holder.split.shape)}, where the dense model's has "
-        f"{list(holder.split.dense_shape or ())}, since one cut cannot split it over these ranks. {how}, "
+        f"{list(holder.split.dense_shape or ())}, since that shape cannot be sharded over these ranks. {how}, "
         "so it would not be trained as in the dense model. For weight decay, pick matrices by `ndim >= 2`. Muon and "
         "its like need a rank count at which the weight has no extra axis: see 'Dense shapes' in docs/training.md. If "
         "the optimizer is as you mean it, pass dense_shapes=False when you shard the model."

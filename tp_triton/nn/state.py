@@ -68,7 +68,7 @@ def shard_like(dense: Tensor, module: nn.Module, name: str) -> Tensor:
         return whole
     if splits_of(module) and like.device_mesh == module.mesh:
         return split.distribute(whole, like.device_mesh)
-    # FSDP2 has cut it again, or the module is not ours. The result may be a view of its input.
+    # FSDP2 has sharded it again, or the module is not ours. The result may be a view of its input.
     return distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None).clone()
 
 

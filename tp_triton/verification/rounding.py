@@ -1,4 +1,4 @@
-"""The accuracy rule: our error against float64, beside plain PyTorch's."""
+"""The accuracy rule: our error against float64, compared with plain PyTorch's."""
 
 import re
 from collections.abc import Sequence

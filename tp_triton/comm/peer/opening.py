@@ -52,7 +52,7 @@ def _cases(buffer: Buffer) -> Iterator[tuple[Kind, torch.dtype, int, int]]:
 def _fault(
     group: dist.ProcessGroup, buffer: Buffer, kind: Kind, dtype: torch.dtype, nbytes: int, offset: int
 ) -> str | None:
-    """Two messages through one slot, back to back and beside a GEMM. Their sums are small integers, and so exact."""
+    """Two messages through one slot, back to back and during a GEMM. Their sums are small integers, and so exact."""
     device, count, api = buffer.device, nbytes // dtype.itemsize, torch.get_device_module(buffer.device)
     given, wanted = (count // group.size() if kind == half else count for half in ("all_gather", "reduce_scatter"))
     generator = torch.Generator().manual_seed(nbytes + group.rank())

@@ -1,6 +1,6 @@
 """What DTensor's operators do unseen: they gather their arguments, and they change tensors without telling autograd.
 
-A view that cuts the sharded dimension, such as `w[5]`, is a view of a gathered copy. So the copy is remembered, and
+A view that indexes the sharded dimension, such as `w[5]`, is a view of a gathered copy. So the copy is remembered, and
 what is written to it goes back to the shard.
 """
 
@@ -89,8 +89,8 @@ def _write_back(written: Tensor, overwritten: bool) -> None:
     if private.tracing() or (copy.stale and not overwritten):
         why = "in compiled code" if private.tracing() else "after the tensor has changed"
         raise RuntimeError(
-            f"a view that cuts a tensor's sharded dimension is a copy, and cannot be changed in place {why}. Assign to "
-            "the tensor itself, as in w[5] = w[5] * 2."
+            f"a view that indexes a tensor's sharded dimension is a copy, and cannot be changed in place {why}. "
+            "Assign to the tensor itself, as in w[5] = w[5] * 2."
         )
     count = memory.nbytes() // written.itemsize
     changed = torch.zeros(count, dtype=torch.bool, device=written.device)

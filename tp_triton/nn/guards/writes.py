@@ -162,7 +162,7 @@ def _require_dense_axes(tensor: DTensor, axes: int) -> None:
     if split.dense_shape and has_unasked_axes(holder.module) and (split.transposed or axes > split.axis):
         raise ValueError(
             f"this weight has shape {list(split.shape)}, where the dense model's has {list(split.dense_shape)}, since "
-            "one cut cannot split it over these ranks, so an index would pick other values. Index it before you shard "
+            "these ranks cannot shard that shape. An index would pick other values. Index it before you shard "
             "the model, or in tp_triton.full_state_dict, which load_state_dict takes back. If the index is meant for "
             "this shape, pass dense_shapes=False when you shard the model."
         )
