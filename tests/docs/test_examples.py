@@ -84,9 +84,8 @@ def test_the_lightning_example_trains_and_resumes(mesh, folder, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "results"), [("lora.py", ["adapter", "merged"]), ("grpo.py", ["model"])])
-def test_one_changed_line_gives_the_dense_scripts_weights(folder, name, results, tmp_path, monkeypatch):
+def test_one_changed_line_gives_the_dense_scripts_weights(folder, name, results, tmp_path):
     """The ranks start as under torchrun, with no process group. The dense script runs in one process."""
-    monkeypatch.setenv("CI", "1")  # or TRL reports each trainer to its makers
     (start := build("llama", num_hidden_layers=1, eos_token_id=93)).save_pretrained(folder)
     ours = (ROOT / "examples" / name).read_text()
     assert ours.count("tp.") == 1

@@ -60,6 +60,7 @@ def forked(function, count):
     store = ranks.new_store()
     shared = dict(WORLD_SIZE=count, LOCAL_WORLD_SIZE=count, MASTER_ADDR="127.0.0.1", MASTER_PORT=store.port)
     shared |= dict(TORCHELASTIC_RUN_ID="test", TORCHELASTIC_USE_AGENT_STORE=True, TORCHELASTIC_RESTART_COUNT=0)
+    shared |= dict(CI=1)  # or TRL reports each trainer to its makers
     with tempfile.TemporaryDirectory() as folder:
         logs, processes = [[Path(folder, f"{name}{rank}") for name in ("out", "err")] for rank in range(count)], []
         try:
