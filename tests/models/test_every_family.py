@@ -1,6 +1,7 @@
 """Every causal language model of the installed transformers, and some other kinds, on two ranks with no plan.
 
-What this finds is the manual's list of families, and is pinned. `pytest` on this file with `--write-docs` renews both.
+What this finds is pinned as the census, from which the manual's list of families and the README's count are written.
+`pytest` on this file with `--write-docs` renews all three. With `-k manual` too, it only rewrites the two pages.
 """
 
 import json
@@ -11,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import tp_triton as tp
 from tests.support import pins, ranks
@@ -29,6 +31,9 @@ CAUSAL = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPI
 KINDS = [(family, "CausalLM") for family in CAUSAL] + list(OTHER_KINDS)
 OPTIONS = ("sequence_parallel", "fused_loss")
 PAGE, MARK = ROOT / "docs/families.md", "<!-- The rest is written by tests/models/test_every_family.py. -->\n"
+README, README_COUNT = ROOT / "README.md", re.compile(r"\d+ of \d+ causal")
+MOST = 0.65  # of the weights on one of two ranks, for a type to count as sharded and not as partly sharded
+LAYERS = ("block", "some blocks", "experts", "fused MLP", "unfused")
 
 
 def examine(mesh, family, task, folder):
@@ -47,13 +52,13 @@ def examine(mesh, family, task, folder):
         return _record(mesh, folder, outcome="refused")
     with tp.explain() as trace:
         assert_as_dense(results(ours, inputs), expected)
-    report, ops = tp.sharding_report(ours), {choice.layer for choice in trace.schedules}
+    report, layers = tp.sharding_report(ours), _layers(ours, trace)
     details = pins.digest([pins.layout(ours), pins.work(trace)])
     blocks = any(role_of(module, BlockLayer) for module in ours.modules())
     tp.save_pretrained(ours, saved := Path(folder, "model"))
     asked = [name for name in OPTIONS if task == "CausalLM" and (blocks or name == "fused_loss")]
-    ours, honoured = _loaded(saved, mesh, type(dense), asked)
-    ours.training = "fused_loss" in honoured  # and not its modules, so there is no dropout
+    ours, supported = _loaded(saved, mesh, type(dense), asked)
+    ours.training = "fused_loss" in supported  # and not its modules, so there is no dropout
     loaded = type(dense).from_pretrained(saved).to(DEVICE)  # which for Youtu zeroes the padding row, as ours must
     found, expected = results(ours, inputs), results(loaded, inputs)
     assert ("output" in found) != ours.training
@@ -61,16 +66,27 @@ def examine(mesh, family, task, folder):
     if mesh.get_local_rank() == 0:
         dense.save_pretrained(plain := Path(folder, "dense"))
         assert_equal(loaded.state_dict(), type(dense).from_pretrained(plain).to(DEVICE).state_dict())
-    experts = any(role_of(module, ShardedExperts) for module in ours.modules())
-    layers = "block" if "block" in ops else "experts" if experts else "fused MLP" if "mlp" in ops else "unfused"
     whole = sorted({re.split(r"\.\d+\.", name)[-1] for name in report.whole})
     share = report.nbytes / report.dense_nbytes
-    found = dict(share=round(share, 4), layers=layers, options=honoured, whole=whole, details=details)
+    found = dict(share=round(share, 4), layers=layers, options=supported, whole=whole, details=details)
     return _record(mesh, folder, outcome="sharded", **found)
 
 
+def _layers(model, trace):
+    """How its layers ran, as one of LAYERS. A first dense layer among layers of another kind does not make "block"."""
+    ops = {choice.layer for choice in trace.schedules}
+    if "block" in ops:
+        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        mixed = any(len({role_of(layer, BlockLayer) is None for layer in stack}) > 1 for stack in stacks)
+        fell_back = any(event.layer in ("layer", "block") for event in trace.unfused)
+        return "some blocks" if mixed or fell_back else "block"
+    if any(role_of(module, ShardedExperts) for module in model.modules()):
+        return "experts"
+    return "fused MLP" if "mlp" in ops else "unfused"
+
+
 def _loaded(folder, mesh, kind, asked):
-    """With those of the options that the model honours. It must refuse the others by name."""
+    """With those of the options that the model supports. Its error for any other must name that option."""
     try:
         return tp.from_pretrained(folder, mesh, model_class=kind, **dict.fromkeys(asked, True)), asked
     except ValueError as error:
@@ -98,12 +114,12 @@ def assert_no_worse(found, key):
         return
     assert found["outcome"] == "sharded", f"{key} was sharded, and is now {found['outcome']}"
     assert found["share"] <= pinned["share"] + 0.02 and set(found["options"]) >= set(pinned["options"]), (found, pinned)
-    assert pinned["layers"] != "block" or found["layers"] == "block", found
+    assert "block" not in pinned["layers"] or found["layers"] in ("block", pinned["layers"]), found
     assert found == pinned or transformers.__version__ != census["transformers"], (found, pinned)
 
 
 @pytest.mark.parametrize(
-    "worse", [dict(outcome="not built"), dict(share=0.9), dict(options=[]), dict(layers="unfused")]
+    "worse", [dict(outcome="not built"), dict(share=0.9), dict(options=[]), dict(layers="some blocks")]
 )
 def test_a_type_that_stops_working_fails(worse):
     pinned = pins.read("census")["llama-CausalLM"]
@@ -119,55 +135,93 @@ def test_a_type_is_refused_or_matches_dense_and_saves_and_loads(family, task, re
         assert_no_worse(found, f"{family}-{task}")
     if found["outcome"] == "not built" and task == "CausalLM":
         pytest.skip("transformers does not build or run it at these sizes")
-    if task == "ImageTextToText":  # whose vision encoder may stay whole
+    if task == "ImageTextToText":  # whose vision encoder may be replicated
         assert found["layers"] == "block", found
     assert task in ("CausalLM", "ImageTextToText") or found.get("share", 1) < 0.7, found
 
 
-def _under(share):
-    return [family for family in CAUSAL if finding(family, "CausalLM").get("share", 1) < share]
+def test_the_census_has_what_was_found(request):
+    if not request.config.getoption("--write-docs") and pins.read("census")["transformers"] != transformers.__version__:
+        pytest.skip("the census was taken with another release of transformers")
+    found = {"transformers": transformers.__version__} | {f"{name}-{task}": finding(name, task) for name, task in KINDS}
+    if request.config.getoption("--write-docs"):
+        pins.write("census", found)
+    assert found == pins.read("census")
 
 
-def _table(kinds):
-    rows = ["| Type | Weights | Layers | Options | Stays whole |", "|---|--:|---|---|---|"]
-    for family, task in kinds:
-        if (found := finding(family, task))["outcome"] == "sharded":
-            options, whole = (", ".join(f"`{name}`" for name in found[key]) for key in ("options", "whole"))
-            rows.append(f"| `{family}` | {found['share']:.0%} | {found['layers']} | {options} | {whole} |")
-    return "\n".join(rows)
+def _names(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
-def _page():
+def _grouped(types):
+    """One row for all the types that get the same."""
+    groups = {}
+    for name, found in types.items():
+        groups.setdefault((LAYERS.index(found["layers"]), -len(found["options"]), *found["options"]), []).append(name)
+    rows = [f"| {LAYERS[key[0]]} | {_names(key[2:])} | {_names(names)} |" for key, names in sorted(groups.items())]
+    return "\n".join(["| Layers | Options | Types |", "|---|---|---|", *rows])
+
+
+def _partly_sharded(types):
+    """A low share is not enough: at these sizes, replicated experts can weigh nothing next to a dense MLP."""
+    return {name: found for name, found in types.items() if found["share"] >= MOST or found["whole"]}
+
+
+def _replicated(types):
+    partly = _partly_sharded(types).items()
+    rows = [f"| `{name}` | {found['share']:.0%} | {_names(found['whole'])} |" for name, found in partly]
+    return "\n".join(["| Type | Weights | Replicated modules |", "|---|--:|---|", *rows])
+
+
+def _page_and_count(census):
+    version, causal, others = census.pop("transformers"), {}, {}
+    for key, found in census.items():
+        name, _, task = key.rpartition("-")
+        (causal if task == "CausalLM" else others)[name] = found
+
     def those(outcome):
-        return [f"`{family}`" for family in CAUSAL if finding(family, "CausalLM")["outcome"] == outcome]
+        return {name: found for name, found in causal.items() if found["outcome"] == outcome}
 
-    return f"""
+    accepted, refused, untested = map(those, ("sharded", "refused", "not built"))
+    count = len(accepted) - len(_partly_sharded(accepted))
+    page = f"""
 ## Causal language models
 
-Of the {len(CAUSAL)} types in transformers {transformers.__version__}, {len(those("sharded"))} are sharded at these \
-sizes, and {len(_under(0.65))} of those keep under 65% of their weights on a rank.
+transformers {version} has {len(causal)} types.
 
-{_table(KINDS[: len(CAUSAL)])}
+- **{count} are sharded** throughout.
+- {len(accepted) - count} more give the right results, but are only [partly sharded](#partly-sharded).
+- {len(refused)} are refused: {_names(refused)}.
+- {len(untested)} are [untested](#untested).
 
-These are refused: {", ".join(those("refused"))}.
+{_grouped(accepted)}
 
-transformers does not build or run these at the test's sizes, so they are verified only at the call: \
-{", ".join(those("not built"))}.
+### Partly sharded
+
+These types have a module that every rank computes in full, or leave {MOST:.0%} or more of their weights on a rank.
+
+{_replicated(accepted)}
+
+### Untested
+
+transformers does not build or run these types at the test's sizes. Like any model, each is verified when you \
+shard it, and may then be refused or be partly sharded: {_names(untested)}.
 
 ## Other kinds of model
 
-These are examples. Others of their kinds are recognised in the same way.
+These are examples of encoders, encoder-decoders, and vision and speech models.
 
-{_table(OTHER_KINDS)}
+{_grouped(others)}
+
+{_replicated(others)}
 """
+    return page, f"{count} of {len(causal)} causal"
 
 
-def test_the_manual_lists_what_was_found(request):
-    written, _, generated = PAGE.read_text(encoding="utf-8").partition(MARK)
+def test_the_manual_lists_the_census(request):
+    page, count = _page_and_count(pins.read("census"))
     if request.config.getoption("--write-docs"):
-        PAGE.write_text(written + MARK + (generated := _page()), encoding="utf-8")
-        findings = {f"{family}-{task}": finding(family, task) for family, task in KINDS}
-        pins.write("census", {"transformers": transformers.__version__} | findings)
-    if f"transformers {transformers.__version__}," not in generated:
-        pytest.skip("the list was written with another release of transformers")
-    assert generated == _page()
+        PAGE.write_text(PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + page, encoding="utf-8")
+        README.write_text(README_COUNT.sub(count, README.read_text(encoding="utf-8")), encoding="utf-8")
+    assert PAGE.read_text(encoding="utf-8").partition(MARK)[2] == page, "renew the page with --write-docs"
+    assert README_COUNT.findall(README.read_text(encoding="utf-8")) == [count]
