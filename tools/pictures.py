@@ -37,7 +37,7 @@ def _timeline(axes: Any, layer: str, sizes: Sequence[int], end_ms: float) -> Non
 
 
 def timelines(path: Path, layer: str, title: str) -> None:
-    """In one chunk, and as the schedule cuts it."""
+    """In one chunk, and in the schedule's chunks."""
     work, figure = HEADLINE.work(layer), plots.figure(_WIDTH, 3.7)
     cuts = (_TOKENS,), schedule.plan(work, _TOKENS, None, _PROFILE).sizes
     times = [cost.total_us(work, sizes, _PROFILE) / 1e3 for sizes in cuts]

@@ -1,6 +1,7 @@
 """Files new results in bench/results, and from all that is there rewrites the manual's tables and plots."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
 from pathlib import Path
@@ -9,8 +10,7 @@ from typing import Any
 
 import torch
 
-from bench import host_time, layer_traffic
-from bench.common import results, step_time, summary
+from bench.common import results, summary
 from bench.common.results import Row
 from bench.common.shapes import FULL, HEADLINE
 from tools import pictures, plots
@@ -37,8 +37,7 @@ _TITLES = {
     "generate": "generate(), on real ranks",
 }
 _MODELLED_TOKENS = (128, 512, 1024, 2048, 4096, 8192, 16384)
-_PEER_TARGETS = {512: 1.2, 2048: 1.3, 8192: 1.35}  # by tokens, for the whole layer
-_SHOWN_CASES = ("gelu-", "gelu_tanh-", "gated-silu-")
+_SHOWN_TOKENS = (512, 2048, 8192)
 
 
 def _measured(path: Path) -> dict[str, Any]:
@@ -67,8 +66,8 @@ def _documents(folder: Path, sources: Sequence[str]) -> Iterator[dict[str, Any]]
 
 
 def _origin(verb: str, document: dict[str, Any]) -> str:
-    versions = document["versions"]
-    text = f"{verb} {document['device']}, with torch {versions['torch']} and Triton {versions['triton']}."
+    versions, device = document["versions"], document["device"].partition(" at a load average")[0]
+    text = f"{verb} {device}, with torch {versions['torch']} and Triton {versions['triton']}."
     return text + (" **Stale:** the sources have changed since." if document.get("stale", False) else "")
 
 
@@ -76,21 +75,22 @@ def gpu(folder: Path, page: Path) -> Iterator[str]:
     documents = list(_documents(folder, results.PIPELINE))
     if not documents:
         yield "**No GPU figure exists yet.** Nothing in this project has been timed on a GPU."
-    if not any("H100" in document["device"] and "checks" in document for document in documents):
-        yield summary.targets([])
-    on_ranks = [row for document in documents for row in document["rows"] if row["suite"] == "model"]
-    yield summary.targets(on_ranks, summary.model_targets("model"))
     for document in documents:
         device, rows = document["device"], document["rows"]
         yield from (f"### {device}", _origin("Measured on", document))
-        if "checks" in document:  # from `gpu_pass`, which the targets are for
-            yield from (summary.targets(rows), summary.checks(document["checks"]))
+        if "checks" in document:  # from `gpu_pass`
+            yield summary.checks(document["checks"])
         for suite in dict.fromkeys(row["suite"] for row in rows):
             title, plot = _TITLES.get(suite, suite), f"plots/{Path(results.file_name(document)).stem}-{suite}.svg"
             own = [row for row in rows if row["suite"] == suite]
             stale = " (stale)" if any(row.get("stale") for row in own) else ""
             plots.speedups(page.parent / plot, f"{title}: measured on {device}{stale}", own)
             yield from (f"#### {title}", f"![{title}]({plot})", summary.table(suite, own))
+
+
+def _by_tokens(heading: str, gains: dict[str, list[str]]) -> str:
+    header = heading, *(f"{tokens} tokens" for tokens in _SHOWN_TOKENS)
+    return results.table(header, ((name, *gains[name]) for name in sorted(gains, key=str.lower)))
 
 
 def modelled(folder: Path, page: Path) -> Iterator[str]:
@@ -105,8 +105,11 @@ def modelled(folder: Path, page: Path) -> Iterator[str]:
     title = "Modelled, not measured: the schedule over cuBLAS and then NCCL, from public timings of 8 H100s"
     plots.speedups(page.parent / "plots/modelled.svg", title, rows)
     yield "![Modelled speed-up against tokens](plots/modelled.svg)"
-    shown = [row for row in rows if row["tokens"] in (512, 2048, 8192)]
-    yield summary.table("modelled", sorted(shown, key=lambda row: row["case"].lower()))
+    gains: dict[str, list[str]] = {}
+    for row in rows:
+        if row["tokens"] in _SHOWN_TOKENS:
+            gains.setdefault(row["case"], []).append(f"{summary.speedup(row):.2f}x")
+    yield _by_tokens("layer", gains)
 
 
 def cards(folder: Path, page: Path) -> Iterator[str]:
@@ -125,86 +128,96 @@ def cards(folder: Path, page: Path) -> Iterator[str]:
         ("card", *(f"{layer}, {ranks} ranks" for layer, ranks in cases)),
         ((card, *(cell(card, *case) for case in cases)) for card in CARDS),
     )
-    every, lines, names = list(product(CARDS, cases, _MODELLED_TOKENS)), [], ("free", "cautious")
-    for plans, pays in product((False, True), repeat=2):
-        gains = [gain(card, layer, ranks, tokens, plans, pays) for card, (layer, ranks), tokens in every]
-        losses = f"{sum(each < 0.98 for each in gains)} of {len(gains)}"
-        lines.append((names[plans], names[pays], f"{geometric_mean(gains):.2f}x", f"{min(gains):.2f}x", losses))
-    yield results.table(("planned as", "played as", "geometric mean", "worst", "under 0.98x"), lines)
+    every = list(product(CARDS, cases, _MODELLED_TOKENS))
+    free, cautious, mistaken = (
+        [gain(card, layer, ranks, tokens, plans, pays) for card, (layer, ranks), tokens in every]
+        for plans, pays in ((False, False), (True, True), (False, True))
+    )
+    yield (
+        f"Over these cases at {min(_MODELLED_TOKENS)} to {max(_MODELLED_TOKENS)} tokens, the geometric mean is "
+        f"{geometric_mean(free):.2f}x ({geometric_mean(cautious):.2f}x). A schedule that was planned optimistically, "
+        f"on a machine that follows the cautious assumptions, loses over 2% in {sum(x < 0.98 for x in mistaken)} of "
+        f"{len(every)} cases, and at worst runs at {min(mistaken):.2f}x."
+    )
 
 
 def peer(folder: Path, page: Path) -> Iterator[str]:
     nccl, (_, hidden, inner, ranks, activation, _, heads, _) = profiles.preset("nvlink", HEADLINE.ranks), HEADLINE
     sizes = Sizes(hidden, inner, heads, heads, hidden // heads, 1, 0, activation, False, True, "layer")
-    shard, lines = Shard(sizes, ranks, torch.bfloat16), []
+    shard, gains = Shard(sizes, ranks, torch.bfloat16), defaultdict(list)
     ours = transports.in_use(nccl, "peer", transports.DEFAULT_MIB << 20, multicast=True)
-    for tokens, target in _PEER_TARGETS.items():
-        us = 1e3 * estimates.forward(shard, tokens, ours)["overlapped_ms"]
-        gain = 1e3 * estimates.forward(shard, tokens, nccl)["serial_ms"] / us
-        lines.append(("layer", tokens, us, gain, f"{target}x: {'met' if gain >= target else 'missed'}"))
+    for tokens in _SHOWN_TOKENS:
+        ms = estimates.forward(shard, tokens, ours)["overlapped_ms"]
+        gains["layer"].append(f"{estimates.forward(shard, tokens, nccl)['serial_ms'] / ms:.2f}x")
         for layer in ("mlp", "block"):
             plan = schedule.plan(work := HEADLINE.work(layer), tokens, None, ours)
             us = cost.total_us(*estimates.as_run(work, plan, tokens, ours))
-            lines.append((layer, tokens, us, cost.total_us(work, (tokens,), nccl) / us, ""))
-    yield results.table(
-        ("part", "tokens", "by peer memory, µs", "over cuBLAS, then NCCL", "target"),
-        ((part, tokens, f"{us:.0f}", f"{gain:.2f}x", target) for part, tokens, us, gain, target in sorted(lines)),
-    )
+            gains[layer].append(f"{cost.total_us(work, (tokens,), nccl) / us:.2f}x")
+    yield _by_tokens("part", gains)
 
 
-def _host_table(suite: str, folder: Path) -> Iterator[str]:
-    for document in _documents(folder / _FOLDERS["host-time"], results.MODULES):
-        yield from (_origin("Measured on", document), host_time.tables(document["rows"])[suite])
-
-
-def launch(folder: Path, page: Path) -> Iterator[str]:
-    return _host_table("launch-path", folder)
-
-
-def transfer(folder: Path, page: Path) -> Iterator[str]:
-    return _host_table("transfer-launch", folder)
-
-
-def search(folder: Path, page: Path) -> Iterator[str]:
-    return _host_table("schedule-search", folder)
+def _host_line(row: Row) -> tuple[str, float, str, float] | None:
+    """What was timed and its microseconds, then the same of its baseline. None for a row that has no baseline."""
+    if row["suite"] == "host-time":
+        what = f"a tiny MLP's {row['case']}, {row['policy']} scheduling"
+        return what, row["ours_us"], "PyTorch's TP", row["peers_us"]["dtensor"]
+    if row["suite"] == "launch-path":
+        return f"one token through our {row['case']}", row["ours_us"], "a tiny eager MLP", row["peers_us"]["eager"]
+    if row["suite"] == "transfer-launch":
+        return "launching a peer-memory all-reduce", row["ours_us"], "launching a GEMM", row["peers_us"]["gemm"]
+    return None
 
 
 def host(folder: Path, page: Path) -> Iterator[str]:
-    return _host_table("host-time", folder)
+    for document in _documents(folder / _FOLDERS["host-time"], results.MODULES):
+        rows = document["rows"]
+        lines = [
+            (what, round(ours), baseline, round(theirs), f"{ours / theirs:.2f}")
+            for what, ours, baseline, theirs in filter(None, map(_host_line, rows))
+        ]
+        search_us = max(row["worst_us"] for row in rows if row["suite"] == "schedule-search")
+        yield _origin("Measured on", document)
+        yield results.table(("host time", "µs", "baseline", "its µs", "ratio"), lines)
+        yield f"Choosing the chunks for a token count that has not been seen before takes at most {search_us:.0f} µs."
 
 
 def generating(folder: Path, page: Path) -> Iterator[str]:
     for document in _documents(folder / _FOLDERS["generate-host"], results.MODELS):
-        yield from (_origin("Measured on", document), step_time.table(document["rows"]))
+        times = [(row, row["ours_us"], row["peers_us"]["base"]) for row in document["rows"]]
+        lines = [(row["case"], ours, base, f"{ours / base:.2f}", row.get("note", "")) for row, ours, base in times]
+        yield _origin("Measured on", document)
+        yield results.table(("host time", "µs", "baseline, µs", "ratio", "note"), lines)
 
 
 def traffic(folder: Path, page: Path) -> Iterator[str]:
+    def gib(launches: list[tuple[str, int]]) -> str:
+        return f"{sum(nbytes for _, nbytes in launches) / 2**30:.1f}"
+
     for document in _documents(folder / _FOLDERS["layer-traffic"], results.MODELS):
-        yield from (_origin("Counted on", document), layer_traffic.totals(document["rows"]))
+        passes, steps = ([row for row in document["rows"] if key in row] for key in ("dtensor", "modelled_ms"))
+        yield _origin("Counted on", document)
+        yield results.table(
+            ("Llama 3 8B, 2 ranks", "our launches", "PyTorch's", "our GiB", "PyTorch's GiB"),
+            ((r["case"], len(r["ours"]), len(r["dtensor"]), gib(r["ours"]), gib(r["dtensor"])) for r in passes),
+        )
+        lines = []
+        for row in steps:
+            names = [name for name, _ in row["ours"]]
+            counts = len(names), names.count("all_reduce"), gib(row["ours"])
+            lines.append((row["case"], *counts, f"{row['modelled_ms']:.1f}"))
+        yield results.table(("Llama 3 70B, 8 ranks", "launches", "all-reduces", "GiB", "modelled ms"), lines)
 
 
 def compiler(folder: Path, page: Path) -> Iterator[str]:
-    documents = list(_documents(folder / _FOLDERS["machine-code"], results.KERNELS))
-    for document in documents:
+    for document in _documents(folder / _FOLDERS["machine-code"], results.KERNELS):
         rows = document["rows"]
         passed = sum(not row["faults"] for row in rows)
-        yield f"{_origin('Compiled for', document)} {passed} of {len(rows)} kernels pass the gates."
-    kernels: dict[tuple[str, str], dict[int, Row]] = {}
-    for place, document in enumerate(documents):
-        for row in document["rows"]:
-            if row["case"].startswith(_SHOWN_CASES) and row["case"].endswith(("inference", "training")):
-                kernels.setdefault((row["kernel"], row["config"]), {}).setdefault(place, row)
-    keys = ("registers", "spill_bytes", "shared_bytes", "instructions")
-    lines = [
-        (*kernel, *(" / ".join(str(row[key]) for row in found.values()) for key in keys))
-        for kernel, found in kernels.items()
-    ]
-    yield results.table(("kernel", "configuration", *(key.replace("_", " ") for key in keys)), lines)
+        yield f"{_origin('Compiled for', document)} {passed} of {len(rows)} kernels pass."
 
 
 def rewrite(folder: Path, page: Path) -> None:
     text = page.read_text("utf-8")
-    for section in (gpu, modelled, cards, peer, traffic, launch, transfer, search, host, generating, compiler):
+    for section in (gpu, modelled, cards, peer, traffic, host, generating, compiler):
         text = results.with_section(page, text, section.__name__, section(folder, page))
     page.write_text(text, "utf-8")
 

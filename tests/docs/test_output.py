@@ -1,4 +1,4 @@
-"""The manual's page of output shows what its examples print. `--write-docs` renews it."""
+"""The manual's page of commands and reports shows what its examples print. `--write-docs` renews it."""
 
 import re
 
@@ -8,8 +8,8 @@ from tests.support.commands import ROOT, script
 from tests.support.ranks import DEVICE
 from tp_triton.cli.main import main
 
-PAGE = ROOT / "docs/output.md"
-EXAMPLE = re.compile(r"^## (\w+)\n.*?^```(sh|python)\n(.*?)^```\n\n```text\n(.*?)^```", re.S | re.M)
+PAGE = ROOT / "docs/commands.md"
+EXAMPLE = re.compile(r"^## (\w+)\n(?:(?!^## ).)*?^```(sh|python)\n([^`]*)^```\n\n```text\n(.*?)^```", re.S | re.M)
 NAMES = ["check", "estimate", "sharding_report", "explain", "verify"]
 
 

@@ -19,7 +19,7 @@ PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md",
 PROGRAMS = [
     pytest.param(page.name, program, id=f"{page.name}-{number}", marks=[pytest.mark.hub] * ("HuggingFaceTB" in program))
     for page, text in PAGES.items()
-    if page.name != "output.md"  # which has a test of its own
+    if page.name != "commands.md"  # which has a test of its own
     for number, program in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
 ]
 
@@ -34,6 +34,15 @@ def test_a_program_in_the_manual_runs(page, program, tmp_path):
         script(path, count=2 if re.search("init_device_mesh|tp.from_pretrained", program) else 1, cwd=tmp_path)
 
 
+def test_the_guides_excerpts_are_from_the_examples():
+    """The examples run in CI, so an excerpt needs no run of its own."""
+    examples = [{line.strip() for line in path.read_text().splitlines()} for path in ROOT.glob("examples/*.py")]
+    excerpts = re.findall(r"^```py\n(.*?)^```", PAGES[ROOT / "docs/guide.md"], re.S | re.M)
+    assert excerpts
+    for excerpt in excerpts:
+        assert any(set(excerpt.splitlines()) - {"..."} <= lines for lines in examples), excerpt
+
+
 def anchors(text):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)}
 
@@ -46,6 +55,12 @@ def test_links_lead_somewhere():
         targets.add(target := (page.parent / file).resolve() if file else page)
         assert target.exists() and (not anchor or anchor in anchors(PAGES[target])), (page.name, link)
     assert set(PAGES) <= targets
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [path for folder in ("tp_triton", "kernels", "tools") for path in (ROOT / folder).rglob("*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named and {ROOT / name for name in named} <= set(PAGES)
 
 
 def test_every_public_name_is_in_the_reference():

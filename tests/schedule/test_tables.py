@@ -262,7 +262,7 @@ def test_token_counts_make_few_keys_and_few_kernels():
 
 @pytest.mark.filterwarnings("error")
 def test_the_manuals_example_and_the_shipped_tables_read_cleanly(cache):
-    manual = (Path(__file__).parents[2] / "docs" / "tuning.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
     (cache / "table.json").write_text(manual.split("```json")[1].split("```")[0])
     for path in [cache / "table.json", *tables.SHIPPED.glob("*.json")]:
         assert all(tuned.us > 0 for tuned in tables.read(path).gemms.values())

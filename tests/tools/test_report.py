@@ -1,5 +1,6 @@
 """Result files, and the tables and the page that are written from them."""
 
+import re
 import shutil
 
 import pytest
@@ -26,7 +27,7 @@ def test_the_report_adds_runs_up_and_marks_what_is_stale_or_partial(tmp_path):
     shutil.copy(results.ROOT / "docs/performance.md", page)
     report.rewrite(folder, page)
     assert "No GPU figure exists" in page.read_text()
-    assert page.read_text().count("| unmeasured |") == len((*summary.TARGETS, *summary.model_targets("model")))
+    assert summary.targets([]).count("| unmeasured |") == len(summary.TARGETS)
 
     runs = [
         invented(tmp_path / "1.json", "decode", [0.5] * 21, source_hash="older"),
@@ -38,11 +39,27 @@ def test_the_report_adds_runs_up_and_marks_what_is_stale_or_partial(tmp_path):
     report.file_results(runs, folder)
     report.rewrite(folder, page)
     text = page.read_text()
-    assert "No GPU figure" not in text and "0.500x: missed (stale)" in text and "2.000x: only 3 of 42 cases" in text
-    assert "1.000x: met " in text and "met (stale)" not in text
+    decode, gemm = (text.split(f"#### {suite}")[1].split("####")[0] for suite in ("decode", "gemm"))
+    assert "No GPU figure" not in text and decode.count("| 0.50x") == decode.count("| stale") == 21
+    assert gemm.count("| 2.00x") == 21 and "0.10x" not in gemm and "stale" not in gemm
+    (filed,) = report._documents(folder, results.PIPELINE)
+    targets = summary.targets(filed["rows"])  # which the benchmarks print
+    assert "0.500x: missed (stale)" in targets and "2.000x: only 3 of 42 cases" in targets
+    assert "1.000x: met " in targets and "met (stale)" not in targets
     assert "(stale)" in (tmp_path / "plots/invented-h100-decode.svg").read_text()
     report.rewrite(folder, page)
     assert page.read_text() == text
+
+
+def test_the_page_has_a_slower_result_and_no_target_or_load_average(tmp_path):
+    row = {"suite": "generate-host", "case": "a call", "ours_us": 113, "peers_us": {"base": 100}}
+    document = results.new("2 cores at a load average of 1.9", results.MODELS) | {"rows": [row]}
+    results.save(tmp_path / "generate/generate-host.json", document)
+    origin, table = report.generating(tmp_path, tmp_path / "performance.md")
+    assert origin.startswith("Measured on 2 cores, with torch") and "| 1.13 " in table
+    for section in (report.traffic, report.host, report.generating, report.compiler):
+        text = "\n".join(section(results.ROOT / "bench/results", tmp_path / "performance.md"))
+        assert text and not re.search(r"target|load average|: met|missed", text)
 
 
 @pytest.mark.parametrize("content", ["", "[1]", '{"format": "tp-triton-table"}'])
