@@ -41,7 +41,7 @@ class _Strides(NamedTuple):
 
 
 @triton.jit
-def _corner(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl.constexpr) -> Any:
+def corner(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl.constexpr) -> Any:
     """Tiles go down bands of GROUP_M rows, so that blocks running together share operands in L2."""
     first = tile // (GROUP_M * tiles_n) * GROUP_M
     height = tl.minimum(tiles_m - first, GROUP_M)
@@ -50,7 +50,7 @@ def _corner(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, GROUP_M: tl
 
 
 @triton.jit
-def _rounded(operand: tl.tensor, PRECISION: tl.constexpr) -> Any:
+def rounded(operand: tl.tensor, PRECISION: tl.constexpr) -> Any:
     """Tensor cores ignore a TF32 operand's low 13 bits. Adding half of that step first rounds it to nearest.
 
     Infinity gains only ignored bits. NaN is replaced, since the sum could carry out of it or leave infinity's bits.
@@ -118,7 +118,7 @@ def _side_by_side(index: tl.tensor, starts: _Starts, n: tl.tensor, n2: tl.tensor
 
 
 @triton.jit
-def _multiple(value: tl.tensor, DIVISOR: tl.constexpr) -> Any:
+def multiple(value: tl.tensor, DIVISOR: tl.constexpr) -> Any:
     """The same number, now known to allow wide loads and stores."""
     if DIVISOR > 1:
         value = value // DIVISOR * DIVISOR
@@ -132,7 +132,7 @@ def _read_weight(
     TMA: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
 ) -> Any:
     matrix, shape = Matrix(weight, place.row_stride, place.column_stride), (place.height, place.width)
-    return _rounded(read(matrix, shape, place.row, column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
+    return rounded(read(matrix, shape, place.row, column, ROWS, COLUMNS, TMA, TRANSPOSED), PRECISION)
 
 
 @triton.jit(do_not_specialize=["m", "k", "k2", "k3", "k_steps", "splits", "rank"])  # the first four may count tokens
@@ -178,7 +178,7 @@ def gemm(
     # few registers for that.
     APART: tl.constexpr = low is not None and not TMA_IN and a2 is None and b_up is None
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WARP_SPECIALIZE):
-        tile_m, tile_n = _corner(job if partials is None else job % tiles, tiles_m, tiles_n, GROUP_M)
+        tile_m, tile_n = corner(job if partials is None else job % tiles, tiles_m, tiles_n, GROUP_M)
         row, column = tile_m * BLOCK_M, _within(tile_n, n_starts, n2, n3) * BLOCK_N
         width = _choose(tile_n, n_starts, n, n2, n3)
         first_step = 0 if partials is None else job // tiles * k_steps
@@ -202,14 +202,14 @@ def gemm(
                 thin = loop == 1 if APART else step >= k_starts.end
                 if low is not None:
                     depth = tl.where(thin, (step - k_starts.end) * BLOCK_K, depth)
-                    length = _multiple(tl.where(thin, rank, length), K_DIVISOR)
+                    length = multiple(tl.where(thin, rank, length), K_DIVISOR)
                     weight = _instead(thin, weight, _pick(tile_n, n_starts, factor, factor2, factor3))
                     source = Matrix(_instead(thin, source.base, low), tl.where(thin, low_row, source.row_stride),
                                     tl.where(thin, low_column, a_column))
                     place = _Place(tl.where(thin, factor_row, b_row), tl.where(thin, factor_column, b_column), length,
                                    width, depth)
                 left = read(source, (m, length), row, depth, BLOCK_M, BLOCK_K, TMA_IN, A_TRANSPOSED)
-                left = _rounded(left, PRECISION)
+                left = rounded(left, PRECISION)
                 right = _read_weight(weight, place, column, BLOCK_K, HEAD, TMA_IN, B_TRANSPOSED, PRECISION)
                 if b_up is not None:
                     weight = _instead(thin, b_up, up_factor)
@@ -225,7 +225,7 @@ def gemm(
                     up_tail_acc = tl.dot(left, tail, up_tail_acc, input_precision=PRECISION)
 
         finished += tl.num_programs(0)
-        tile_m, tile_n = _corner(finished if partials is None else finished % tiles, tiles_m, tiles_n, GROUP_M)
+        tile_m, tile_n = corner(finished if partials is None else finished % tiles, tiles_m, tiles_n, GROUP_M)
         row, column = tile_m * BLOCK_M, _within(tile_n, n_starts, n2, n3) * BLOCK_N
         for piece in tl.static_range(SUBTILES):
             start = column + piece * (BLOCK_N // SUBTILES)
@@ -286,28 +286,28 @@ def finish(
 ) -> None:
     """An element is stored only after the product at its place is read, so the two may share memory."""
     n_starts = _starts(n, n2, n3, BLOCK_N)
-    strides = _Strides(_multiple(split_stride, DIVISOR), _multiple(row_stride, DIVISOR), column_stride)
+    strides = _Strides(multiple(split_stride, DIVISOR), multiple(row_stride, DIVISOR), column_stride)
     for tile in range(tl.program_id(0), tl.cdiv(m, BLOCK_M) * n_starts.end, tl.num_programs(0)):
         row, tile_n = tile // n_starts.end * BLOCK_M, tile % n_starts.end
         column, width = _within(tile_n, n_starts, n2, n3) * BLOCK_N, _choose(tile_n, n_starts, n, n2, n3)
         first, _ = _side_by_side(tile_n, n_starts, n, n2, n3)
         if not RAGGED:
-            first = _multiple(first, DIVISOR)
+            first = multiple(first, DIVISOR)
         # A mask that ends inside a vector makes every access scalar, so a ragged last tile has its own copy of this.
         for edge in tl.static_range(2 if RAGGED else 1):
             if not RAGGED or (column + BLOCK_N > width) == (edge == 1):
-                shape = (m, _multiple(width, 1 if edge else DIVISOR))
+                shape = (m, multiple(width, 1 if edge else DIVISOR))
                 apply_epilogue(
                     _sum_of_splits(partials + first, strides, splits, shape, row, column, BLOCK_M, BLOCK_N),
                     None if up_partials is None
                     else _sum_of_splits(up_partials, strides, splits, shape, row, column, BLOCK_M, BLOCK_N),
                     shape, row, column,
                     Matrix(_pick(tile_n, n_starts, out, out2, out3),
-                           _multiple(_choose(tile_n, n_starts, out_row, out2_row, out3_row), DIVISOR), out_column),
-                    Matrix(residual, _multiple(residual_row, DIVISOR), residual_column),
+                           multiple(_choose(tile_n, n_starts, out_row, out2_row, out3_row), DIVISOR), out_column),
+                    Matrix(residual, multiple(residual_row, DIVISOR), residual_column),
                     Biases(None if bias is None else _pick(tile_n, n_starts, bias, bias2, bias3), bias_stride, up_bias,
                            up_bias_stride),
-                    Shards(pre, up, d_up, hidden, _multiple(pitch, DIVISOR)), Sums(sums, n),
+                    Shards(pre, up, d_up, hidden, multiple(pitch, DIVISOR)), Sums(sums, n),
                     ACTIVATION, BACKWARD, DTYPE, TMA_OUT,
                 )
 # fmt: on

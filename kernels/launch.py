@@ -48,6 +48,12 @@ def factors_of(epilogue: Epilogue, joined: Sequence[Joined]) -> list[Tensor]:
     return [t for t in (epilogue.factor, epilogue.up_factor, *(part.factor for part in joined)) if t is not None]
 
 
+def precision_of(a: Tensor) -> str:
+    """As `Problem.dtype`."""
+    tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if tf32 else str(a.dtype).removeprefix("torch.")
+
+
 def describe(
     a: Tensor, b: Tensor, epilogue: Epilogue, b_up: Tensor | None = None, joined: Sequence[Joined] = ()
 ) -> Problem:
@@ -56,8 +62,6 @@ def describe(
     m, n, k = a.shape[0], sum(widths), sum(depths)
     if max(m, n, k) > MAX_SIZE:
         raise ValueError(f"a {m} x {n} x {k} product is past the limit of {MAX_SIZE} a side")
-    tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    dtype = "tf32" if tf32 else str(a.dtype).removeprefix("torch.")
     layout = "NT"[transposed(a)] + "NT"[transposed(b)]
     operands = (a, b, b_up, *(operand for part in joined for operand in (part.a, part.b)))
     aligned = all(tma_reads(operand, transposed(operand)) for operand in operands if operand is not None)
@@ -68,7 +72,7 @@ def describe(
     widths, depths = (sizes if len(sizes) > 1 else () for sizes in (widths, depths))
     wide = epilogue.residual is not None and epilogue.residual.itemsize > a.itemsize
     name = f"{epilogue.name}+fp32" if wide else epilogue.name
-    return Problem(m, n, k, dtype, layout, name, 1 if b_up is None else 2, aligned, widths, depths, rank)
+    return Problem(m, n, k, precision_of(a), layout, name, 1 if b_up is None else 2, aligned, widths, depths, rank)
 
 
 def launch_gemm(

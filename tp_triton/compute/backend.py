@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tp_triton.compute import checked, fallback
+from tp_triton.compute import checked, fallback, grouped_torch
 from tp_triton.kernels import dropout, launch
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.interpreter import INTERPRETED
@@ -29,6 +29,8 @@ class Backend(NamedTuple):
     loss_gradient: Callable[..., None]
     pack: Callable[..., None]
     masked: Callable[..., None]
+    sort: Callable[..., None]
+    combine: Callable[..., None]
 
 
 TRITON = Backend(
@@ -44,6 +46,8 @@ TRITON = Backend(
     checked.loss_gradient,
     checked.pack,
     checked.masked,
+    checked.sort,
+    checked.combine,
 )
 FALLBACK = Backend(
     "torch",
@@ -58,6 +62,8 @@ FALLBACK = Backend(
     fallback.loss_gradient,
     fallback.pack,
     fallback.masked,
+    grouped_torch.sort,
+    grouped_torch.combine,
 )
 ON_CPU = TRITON if INTERPRETED else FALLBACK
 dry_runs: list[list[Any]] = []

@@ -13,11 +13,12 @@ import triton
 from torch import Tensor
 
 from tp_triton import private, trace
-from tp_triton.compute import fallback, first_use
+from tp_triton.compute import fallback, first_use, grouped_torch
 from tp_triton.compute.scratch import Scratch, difference, kind
 from tp_triton.kernels import launch, loss
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.epilogue import Epilogue
+from tp_triton.kernels.grouped import SORT_BLOCK, Groups, launch_combine, launch_sort
 from tp_triton.kernels.lora import MASK_STEPS, Factors, Mask, launch_masked, launch_pack
 from tp_triton.kernels.loss import Labels
 from tp_triton.kernels.norm import launch_norm, launch_norm_backward
@@ -208,6 +209,41 @@ def masked(wide: Tensor, low: Tensor, a: Tensor, mask: Mask, result: str) -> Non
 
     arguments, constants = (wide, low, a, mask, result), (result, len(a))
     _run("LoRA's dropout", launch_masked, fallback.masked, arguments, recipe, constants)
+
+
+def sort(indices: Tensor, groups: Groups) -> None:
+    def recipe(new: Scratch, rows: int) -> Sequence[Any]:
+        drawn = new.integers(indices, (SORT_BLOCK + rows, indices.shape[1]), 0, len(groups.starts) - 1)
+        new.results |= {"order": drawn.new_empty(drawn.numel()), "starts": torch.empty_like(groups.starts)}
+        return drawn, Groups(**new.results)
+
+    _run("sorting by expert", launch_sort, grouped_torch.sort, (indices, groups), recipe, None, torch.float32)
+
+
+def combine(
+    rows: Tensor,
+    out: Tensor,
+    start: Tensor | None = None,
+    more: Tensor | None = None,
+    bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> None:
+    top_k = len(rows) // len(out)
+
+    def recipe(new: Scratch, count: int) -> Sequence[Any]:
+        def drawn(like: Tensor | None, height: int) -> Any:
+            return None if like is None else new.rows(like, height).contiguous()
+
+        given = [drawn(rows, count * top_k), *(drawn(each, count) for each in (out, start, more))]
+        new.results["out"] = given[1]
+        if bias is None or indices is None:
+            return given
+        picks = new.integers(indices, (count, top_k), 0, len(bias))
+        return *given, drawn(bias, len(bias)), picks, drawn(weights, count * top_k)
+
+    arguments = rows, out, start, more, bias, indices, weights
+    _run("combining experts", launch_combine, grouped_torch.combine, arguments, recipe, top_k)
 
 
 def _labels(new: Scratch, labels: Labels, rows: int, classes: int) -> Labels:

@@ -32,7 +32,8 @@ def _activate_(x: Tensor, activation: str | None) -> None:
         F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none", out=x)  # type: ignore[call-arg]
 
 
-def _activation_backward(grad: Tensor, x: Tensor, activation: str | None) -> Tensor:
+def activation_slope(grad: Tensor, x: Tensor, activation: str | None) -> Tensor:
+    """At `x`, times `grad`."""
     if activation == "relu":
         return torch.ops.aten.threshold_backward(grad, x, 0)
     if activation == "silu":
@@ -123,7 +124,7 @@ def activation_backward(grad: Tensor, out: Tensor, e: Epilogue) -> None:
         assert e.d_up is not None
         results.append(torch.mul(grad, hidden, out=e.d_up))
         grad, hidden = grad * e.up, hidden * e.up
-    out.copy_(_activation_backward(grad, e.pre, e.activation))
+    out.copy_(activation_slope(grad, e.pre, e.activation))
     if e.hidden is not None:
         e.hidden.copy_(hidden)
     if e.bias_grads is not None:

@@ -125,7 +125,7 @@ def _choices(problem: Problem, card: Card, sms: int, loaded: tables.Tables) -> l
     # Their verdicts on cuBLAS are left behind: another Triton comes with another torch, so both sides have changed.
     for point in loaded.starting_points(card, problem, sms):
         how = f" under Triton {point.triton}" if point.triton != triton.__version__ else ""
-        how += (" beside a transfer" if point.beside else " on all SMs") * (point.beside != beside)
+        how += (" for overlap with a transfer" if point.beside else " on all SMs") * (point.beside != beside)
         choices.append(_Choice(point.config, f"tuned{how}, as a starting point, in {point.path}", point.path))
     # The interpreter pays by the step and has no limits to fit, so a real model's weights get the largest tiles.
     weight = problem.n, max(problem.m, problem.k) if problem.layout == "TN" else problem.k  # TN gives its gradient

@@ -50,8 +50,12 @@ def verdict(
         free = card.sms if gemm.epilogue.bias is not None and not gemm.spare_sms else sms
         times = f"ours {found.us:.1f} us, cuBLAS {found.cublas_us:.1f} us{' on all SMs' if free < card.sms else ''}"
         own = Verdict(not cublas_wins(found.us, found.cublas_us, card, free), f"measured: {times}")
-    # A reentrant checkpoint's forward pass saves nothing and its second pass does, and they must round alike.
-    ours = _sides_taken(tables.loaded()).setdefault((name.replace("+save", ""), _weight_kind(problem)), own.ours)
+    return as_before(name, _weight_kind(problem), own)
+
+
+def as_before(name: str, weight: Hashable, own: Verdict) -> Verdict:
+    """A reentrant checkpoint's forward pass saves nothing and its second pass does, and they must round alike."""
+    ours = _sides_taken(tables.loaded()).setdefault((name.replace("+save", ""), weight), own.ours)
     return own if ours == own.ours else Verdict(ours, f"as this product ran before, though here {own.reason}")
 
 
@@ -115,6 +119,11 @@ def _measure(gemm: Gemm, config: Config, card: Card, sms: int, forced: bool, sto
             theirs()  # its epilogue's pass compiles, and is checked
             return Finding(None, *race([partial(launch, sample, config, sms), theirs], RACE_US))
     return found
+
+
+def is_affordable(card: Card, flops: float, nbytes: int) -> bool:
+    """For a race in 16 bits."""
+    return flops <= card.sms * _FLOPS_AN_SM and nbytes <= card.sms * _BYTES_AN_SM
 
 
 def launch(gemm: Gemm, config: Config, sms: int) -> None:

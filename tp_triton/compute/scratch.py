@@ -69,6 +69,9 @@ def difference(ours: dict[str, Tensor], reference: dict[str, Tensor], precision:
     for name, exact in reference.items():
         if not exact.numel():
             continue
+        if not exact.is_floating_point():
+            faults += [] if torch.equal(ours[name], exact) else [f"{name} differs"]
+            continue
         tolerance = max(_TOLERANCES[precision], _TOLERANCES[str(ours[name].dtype).removeprefix("torch.")])
         size = torch.linalg.vector_norm(exact) / exact.numel() ** 0.5 + 1e-30
         error = torch.sub(exact, ours[name]).abs_()
