@@ -19,7 +19,7 @@ from tp_triton.comm.pipeline import Transfer
 from tp_triton.kernels.launch import describe
 from tp_triton.ops import flow, mlp
 from tp_triton.schedule import chunks, cost
-from tp_triton.schedule.work import Needed, Work
+from tp_triton.schedule.work import Mixture, Needed, Work
 
 pytestmark = [
     pytest.mark.fallback,
@@ -77,7 +77,7 @@ def check_an_error_in_flight(seed):
     assert_equal(seen[:2], torch.full((2, 2), 2.0))
 
 
-@pytest.mark.parametrize("layer", [*LAYERS, "head and loss"])
+@pytest.mark.parametrize("layer", [*LAYERS, "head and loss", "experts"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_any_legal_order_gives_the_serial_result(layer, sequence_parallel):
     for seed in SEEDS:
@@ -179,6 +179,22 @@ def test_the_cost_model_plays_the_gemms_and_transfers_that_the_pipeline_issues(l
     norms_gradients = ("all_reduce", 2 * 8 * 4)
     sent = [message for message in trace.collectives if (message.kind, message.nbytes) != norms_gradients]
     assert messages == [(message.kind, message.nbytes, message.overlapped) for message in sent]
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_cost_model_plays_the_transfers_of_a_block_of_experts(sequence_parallel, count):
+    trace, _ = traced(Scenario("experts", sequence_parallel, count, tokens=7))
+    work = Work("block", 8, (8, 8), 2, True, sequence_parallel, 4, 4, mixture=Mixture(3, 2, 2))
+    forward, backward = ([size * work.slices for size in choice.sizes] for choice in trace.schedules)
+    beside, messages = chunks.plan_backward(work, 14, count, PROFILE).beside, []
+    with mock.patch.object(
+        type(PROFILE), "link_us", lambda _, kind, nbytes, capped: messages.append((kind, capped)) or 1
+    ):
+        cost.timeline(work, forward, PROFILE)
+        cost.timeline(work, backward, PROFILE, beside)
+    sent = [message for message in trace.collectives if (message.kind, message.nbytes) != ("all_reduce", 2 * 8 * 4)]
+    assert messages == [(message.kind, message.overlapped) for message in sent]
 
 
 @pytest.mark.parametrize("layer", [*LAYERS, "head and loss"])

@@ -121,7 +121,7 @@ def test_an_mlp_can_cut_only_its_last_gemm(mesh):
         key = schedule.key(Work("mlp", 16, (20,), 2, True, False, 4, 4, peer=True, last_only=True), 384)
         with link.under(replace(link.profile, confirmed=((key, (256, 128)),))), tp.explain() as trace:
             assert_exactly_dense(ours, dense, integers(384, 16, most=1))
-    assert trace.schedules[0].reason.startswith("only the last GEMM is cut")
+    assert trace.schedules[0].reason.startswith("only the last GEMM is chunked")
     assert [gemm.problem.m for gemm in trace.gemms[:3]] == [384, 256, 128]
 
 

@@ -237,7 +237,7 @@ def test_a_table_of_the_first_release_serves_both_kinds_of_gemm(cache, blocks_pe
 
 def test_an_entry_tuned_beside_a_transfer_is_a_starting_point_alone(cache):
     store_under(triton.__version__, TUNED, CARD.sms - 1)
-    assert run_linear(*operands()).reason.startswith("tuned beside a transfer, as a starting point")
+    assert run_linear(*operands()).reason.startswith("tuned for overlap with a transfer, as a starting point")
 
 
 def test_the_carve_out_is_read_at_each_call_and_rules_out_cublas(cache):

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from bench.common import stub_graphs
 from tp_triton import private
 from tp_triton.comm import collectives
+from tp_triton.compute import grouped_torch
 from tp_triton.models import watching
 from tp_triton.nn import vocabulary
 from tp_triton.ops import inputs, library
@@ -129,6 +130,7 @@ def graphs(fault=None):
     with (
         Cuda(fault).installed() as cuda,
         mock.patch.object(vocabulary, "check_ids", _check_ids_as_on_cuda),
+        mock.patch.object(grouped_torch, "has_kernel", lambda call: True),  # in place of ours, which no mode can see
         mock.patch.object(watching, "_OPS", (*watching._OPS, __name__)),
     ):
         yield cuda

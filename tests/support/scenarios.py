@@ -1,5 +1,7 @@
 """Each op, forward and backward, as the first of two ranks in one process. The other rank is a formula."""
 
+from unittest import mock
+
 import torch
 
 from bench.common.link import imaginary_peers
@@ -7,9 +9,10 @@ from tests.support.helpers import DEVICE, integers
 from tp_triton.comm.groups import substitute
 from tp_triton.comm.link import Link
 from tp_triton.comm.peer.buffer import Buffer
-from tp_triton.ops import block, column, head_loss, mlp, row
+from tp_triton.compute import grouped_torch
+from tp_triton.ops import block, column, experts, head_loss, mlp, routers, row
 from tp_triton.ops.parallel import Parallel
-from tp_triton.ops.tensors import MLP, Adapter, Adapters, Block, Linear, Norm
+from tp_triton.ops.tensors import MLP, Adapter, Adapters, Block, Experts, Linear, Norm, Router
 from tp_triton.schedule import profiles, transports
 
 LAYERS = ["column", "row", "mlp", "block"]
@@ -49,12 +52,19 @@ def at_once(collective, out, source):
     out.copy_(collective(source))
 
 
+def grouped_mm(a, b, offs):
+    """As a GPU's, it does not show the host where the groups end."""
+    before = torch.arange(a.shape[b.dim() == 2], device=a.device) < offs[:, None]
+    own = torch.cat([before[:1], before[1:] & ~before[:-1]]).to(a.dtype)
+    return torch.einsum("ep,pk,ekn->pn" if b.dim() == 3 else "ep,kp,pn->ekn", own, a, b)
+
+
 class Scenario:
     def __init__(
         self, layer, sequence_parallel, chunks=3, reduce_dtype=None, tokens=6, size=8, dtype=torch.float32, lora=None
     ):
         """With `lora`, a rate of dropout, the weights are frozen and each has an adapter of rank 16."""
-        widths = [size] * (2 if layer in ("block", "column") else 1)
+        widths = [size] * (2 if layer in ("block", "experts", "column") else 1)
         self.layer = layer
         self.parallel = Parallel("formula", 2, widths, chunks, sequence_parallel, reduce_dtype)
         own, shard = (2, tokens, size), (2, tokens * (1 + sequence_parallel), size)
@@ -65,6 +75,7 @@ class Scenario:
             "mlp": [own, *linear * 3],
             "head and loss": [own, *linear],
             "block": [own, (size,), (size,), shard, *linear * 4],
+            "experts": [own, (3, 4, size), (3, size, 2), (3, size), (1, size), (size,), (size,), shard, *linear * 4],
         }
         self.tensors = [integers(*shape, dtype=dtype, most=1) for shape in shapes[layer]]
         self.trained, self.factors = [True] * len(self.tensors), 0
@@ -79,7 +90,9 @@ class Scenario:
         if self.factors:
             rest, factors = rest[: -self.factors], rest[-self.factors :]
             adapters = Adapters(torch.tensor([3], device=x.device), *map(Adapter, factors[::2], factors[1::2]))
-        if self.layer == "block":
+        if self.layer == "experts":
+            first, out, router, gate, *rest = rest
+        if self.layer in ("block", "experts"):
             scale, shift, attended, *rest = rest
         linears = [Linear(*pair) for pair in zip(rest[::2], rest[1::2])]
         if self.layer == "column":
@@ -95,14 +108,26 @@ class Scenario:
         if self.layer == "mlp":
             return mlp.mlp(x, MLP(*linears), mlp.Settings(self.parallel, "relu"), adapters)
         weights = Block(linears[0], Norm(scale, shift), MLP(*linears[1:]))
-        return block.block(x, attended, weights, block.Settings(self.parallel, "relu", 1e-5, False), adapters)
+        settings = block.Settings(self.parallel, "relu", 1e-5, False)
+        if self.layer == "block":
+            return block.block(x, attended, weights, settings, adapters)
+        weights = weights._replace(mlp=MLP(*(Linear(linear.weight) for linear in linears[1:])))
+        settings = experts.Settings(settings, experts.Mixing(routers.stock(2), 2, 2, "relu", logits=x.dtype))
+        y, logits = experts.expert_block(
+            x, attended, weights, Experts(first, out), Router(router, shared_gate=gate), settings
+        )
+        return y + logits.mean() + sum(linear.bias for linear in linears[1:])
 
     def run(self, deliver=at_once, serial=False, peer=False):
         """The inputs are made just before the call, and the results read just after it, on the caller's stream."""
         inputs = [(tensor + 0).requires_grad_(trained) for tensor, trained in zip(self.tensors, self.trained)]
         link, trained = FormulaLink(deliver, peer), [tensor for tensor in inputs if tensor.requires_grad]
         link.serial = serial
-        with substitute("formula", link):
+        with (
+            substitute("formula", link),
+            mock.patch.object(grouped_torch, "has_kernel", lambda call: True),
+            mock.patch.object(torch.nn.functional, "grouped_mm", grouped_mm),
+        ):
             y = self.call(*inputs)
             seen = y.detach() + 0
             return [seen, *(grad + 0 for grad in torch.autograd.grad(y, trained, seen.sign()))]

@@ -7,6 +7,7 @@ Each of the two branches may have a norm of its own, and a scale, before it is a
 Under autocast `x`, the norms' parameters, `h` and `y` keep their own dtypes.
 """
 
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from tp_triton.comm.pipeline import Program
 from tp_triton.compute.backend import backend_for
 from tp_triton.ops import flops, lora, mlp, norm, parallel, row
 from tp_triton.ops.checks import autocast
-from tp_triton.ops.flow import NO_TERM
+from tp_triton.ops.flow import NO_TERM, Flow, Rest
 from tp_triton.ops.library import Op, Results, empty_like
 from tp_triton.ops.lora import Lora
 from tp_triton.ops.parallel import Description, Parallel
@@ -68,16 +69,33 @@ def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, S
     return [y], Saved(torch.empty_like(y), attended.new_empty(x.shape), branches, shards, low)
 
 
-def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
-    x, y, block = matrix(inputs.x.contiguous()), matrix(results[0]), inputs.block
-    scale, shift = norm.packed(block.norm)
-    replicated = {
-        "norm2's weight": scale,
-        "norm2's bias": shift,
+def replicated(inputs: Inputs) -> dict[str, Tensor | None]:
+    block = inputs.block
+    return {
+        "norm2's weight": block.norm.weight,
+        "norm2's bias": block.norm.bias,
         "o_proj's bias": block.o_proj.bias,
         "the MLP's output bias": block.mlp.out.bias,
     }
-    flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
+
+
+def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
+    call, which = describe(inputs, settings), parallel.forward_pass(saved)
+    flow = parallel.begin(call, settings.parallel, matrix(inputs.x), which, replicated(inputs))
+    run_forward(flow, inputs, settings, results[0], saved)
+
+
+def run_forward(
+    flow: Flow,
+    inputs: Inputs,
+    settings: Settings,
+    y: Tensor,
+    saved: Saved | None,
+    experts: Callable[[Chunk, Tensor, Tensor], Rest] | None = None,
+) -> None:
+    """`experts` add to the MLP's result. They are given its input and its activated shard, which they may scale."""
+    x, y, block = matrix(inputs.x.contiguous()), matrix(y), inputs.block
+    scale, shift = norm.packed(block.norm)
     (attended,) = flow.tokens.to_gathered_order([inputs.attended])
     o_weight, o_bias, inner = flow.readable(block.o_proj.weight), block.o_proj.bias, mlp.readable(flow, block.mlp)
     adapted, shards = Lora(flow, settings.parallel, inputs.adapters), None if saved is None else saved.mlp
@@ -104,12 +122,16 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
         else:
             h, normed = take(matrix(saved.h), chunk.held), take(matrix(saved.normed), chunk.held)
         backend_for(x).norm(take(x, chunk.held), scale, shift, normed, settings.eps, settings.centre, branch, h)
-        plain, given = block.after_mlp is None and settings.scale == 1, mlp.Inputs(normed, inner)
-        products = yield from mlp.first_half(flow, chunk, given, settings.activation, shards, column_group)
-        del normed, given
+        normed = yield from flow.gather(normed)
+        products = mlp.first_half(flow, chunk, mlp.Inputs(normed, inner), settings.activation, shards, column_group)
+        rest = None if experts is None else experts(chunk, normed, products[0][0])
+        del normed
+        plain = block.after_mlp is None and settings.scale == 1
         term = NO_TERM if out_group is None else out_group.term(products[0][0], chunk.rows)
         branch, skip = (out, h) if plain else (torch.empty_like(branch), None)
-        branch = yield from flow.reduce(products, branch, inner.out.bias, skip, anywhere=not plain, term=term)
+        branch = yield from flow.reduce(
+            products, branch, inner.out.bias, skip, anywhere=not plain, term=term, rest=rest
+        )
         if not plain:
             torch.add(h, finished(branch, block.after_mlp, -1, chunk), out=out)
 
@@ -117,8 +139,20 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
 
 
 def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
-    (dy,), (h, normed, branches, shards, o_low), block, shared = grads, saved, inputs.block, settings.parallel
-    flow = parallel.begin(describe(inputs, settings), shared, h, "backward")
+    flow = parallel.begin(describe(inputs, settings), settings.parallel, saved.h, "backward")
+    run_backward(flow, inputs, settings, saved, grads[0], d)
+
+
+def run_backward(
+    flow: Flow,
+    inputs: Inputs,
+    settings: Settings,
+    saved: Saved,
+    dy: Tensor,
+    d: Inputs,
+    experts: Callable[[Flow], mlp.Beside] | None = None,
+) -> None:
+    (h, normed, branches, shards, o_low), block, shared = saved, inputs.block, settings.parallel
     summed = shared.scattered and shared.sums_gradients
     norm_settings = norm.Settings(shared.group, summed, settings.eps, settings.centre)
 
@@ -136,7 +170,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
     d_normed: Any = empty_like(normed) if in_attention or _any(d.x, *d.block.norm) else None
     d_branch = of_branch(dy, block.after_mlp, d.block.after_mlp, -1)
     given, wanted = mlp.Inputs(normed, block.mlp, inputs.adapters), mlp.Inputs(d_normed, d.block.mlp, d.adapters)
-    mlp.run_backward(flow, given, mlp.Settings(shared, settings.activation), shards, d_branch, wanted, first=1)
+    mlp.run_backward(flow, given, mlp.Settings(shared, settings.activation), shards, d_branch, wanted, 1, experts)
     del d_branch
     if d_normed is None:
         return
@@ -165,13 +199,21 @@ def reads(inputs: Inputs, settings: Settings) -> tuple[list[bool], Any] | None:
     return [False, attended], (True, normed, True, shards, lora.trains(inputs.adapters, range(1), 1))
 
 
+def operands(inputs: Inputs) -> list[tuple[Any, Any]]:
+    """As `flops.count` takes them."""
+    return [(inputs.attended, inputs.block.o_proj.weight), *mlp.operands(True, inputs.block.mlp)]
+
+
 OP = Op("block", allocate, forward, backward, reads=reads, repeatable=True, rehearsed=True)
-flops.count(
-    OP, describe, lambda inputs: [(inputs.attended, inputs.block.o_proj.weight), *mlp.operands(True, inputs.block.mlp)]
-)
+flops.count(OP, describe, operands)
 
 
 def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings, adapters: Adapters | None = None) -> Tensor:
+    return OP.apply(checked(x, attended, weights, settings, adapters), settings)[0]
+
+
+def checked(x: Tensor, attended: Tensor, weights: Block, settings: Settings, adapters: Adapters | None) -> Inputs:
+    """And cast, as autocast would."""
     mlp.check(weights.mlp, settings.activation)
     for each in (weights.norm, weights.after_attention, weights.after_mlp):
         if each is not None:
@@ -187,4 +229,4 @@ def block(x: Tensor, attended: Tensor, weights: Block, settings: Settings, adapt
         lora.check(adapters, linears, None if weights.mlp.up is None else 1)
     attended, (o_proj, inner) = autocast(attended, (weights.o_proj, weights.mlp))
     cast = Block(o_proj, weights.norm, inner, weights.after_attention, weights.after_mlp)
-    return OP.apply(Inputs(x, attended, cast, adapters), settings)[0]
+    return Inputs(x, attended, cast, adapters)

@@ -19,6 +19,7 @@ _SCHEMA_TYPES = {
     bool: "bool",
     float: "float",
     str | None: "str?",
+    float | None: "float?",
     int | None: "int?",
     torch.dtype | None: "ScalarType?",
     list[int]: "int[]",

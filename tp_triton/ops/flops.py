@@ -17,8 +17,9 @@ def count(
     describe: Callable[[Inputs, Settings], Description],
     operands: Callable[[Inputs], Sequence[tuple[Any, Any]]],
     recomputes: bool = False,
+    adapters: Callable[[Inputs], Any] = lambda inputs: getattr(inputs, "adapters", None),
 ) -> None:
-    """`operands` gives the input and the weight of each of `Work.weights`, with True for an input made inside the op.
+    """`operands` gives the input and the weight of each of `Work.products`, with True for an input made inside the op.
 
     Backward has a GEMM of the forward one's size for each of the two that gets a gradient, and the forward
     one again if the op `recomputes`. Each factor of an adapter counts as a weight.
@@ -26,16 +27,16 @@ def count(
 
     def each(tensors: Sequence[Any], fields: Sequence[Any]) -> list[int]:
         work, shape, _ = describe(flat.unflatten(op.inputs, tensors), flat.unflatten(op.settings, fields))
-        return [2 * prod(shape) * work.slices * prod(weight) for weight in work.weights()]
+        return [2 * prod(shape) * work.slices * prod(weight) for weight in work.products()]
 
     def factors(tensors: Sequence[Any], fields: Sequence[Any]) -> dict[int, tuple[int, int]]:
         """Those of A and of B, by the place of each weight that has an adapter."""
         inputs = flat.unflatten(op.inputs, tensors)
-        if (adapters := getattr(inputs, "adapters", None)) is None:
+        if (held := adapters(inputs)) is None:
             return {}
         work, shape, _ = describe(inputs, flat.unflatten(op.settings, fields))
         found = {}
-        for place, (weight, adapter) in enumerate(zip(work.weights(), adapters.each)):
+        for place, (weight, adapter) in enumerate(zip(work.weights(), held.each)):
             if adapter is not None:
                 per_feature = 2 * prod(shape) * work.slices * adapter.a.shape[0]
                 outputs = weight.outputs if work.layer == "column" else adapter.b.shape[0]  # the rows in use
@@ -52,7 +53,7 @@ def count(
         wanted = operands(needed)
         total = sum(flops * (recomputes + sum(pair)) for flops, pair in zip(each(tensors, fields), wanted))
         for place, (a_flops, b_flops) in factors(tensors, fields).items():
-            x, (a, b) = wanted[place][0], needed.adapters.each[place]
+            x, (a, b) = wanted[place][0], adapters(needed).each[place]
             total += a_flops * (x + a) + b_flops * ((x or a) + b)
         return total
 

@@ -36,6 +36,7 @@ class Term(NamedTuple):
 
 
 NO_TERM = Term()
+Rest = Callable[[Tensor, Tensor | None], None]  # of a sum: it sets its first argument to the second plus its own terms
 
 
 class Flow:
@@ -84,8 +85,12 @@ class Flow:
         joined: tuple[Joined, ...] = (),
     ) -> None:
         """A rank with an empty shard must call it too: it decides which communicator the waiting transfers take."""
+        matmul(a, b, out, epilogue, b_up, self.before_gemm(a), joined)
+
+    def before_gemm(self, operand: Tensor) -> int:
+        """Launches the transfers that will run beside it. Returns how many SMs it has to leave them."""
         spare_sms = self.pipeline.before_gemm()
-        matmul(a, b, out, epilogue, b_up, spare_sms if _shares_sms(a) else 0, joined)
+        return spare_sms if _shares_sms(operand) else 0
 
     def readable(self, weight: Tensor) -> Tensor:
         """A weight as all of the call's chunks should read it."""
@@ -114,8 +119,9 @@ class Flow:
         needed: Needed = Needed.LAST,
         anywhere: bool = False,
         term: Term = NO_TERM,
+        rest: Rest | None = None,
     ) -> Program:
-        """`out = skip + bias + term + Σ a @ b`, summed over `products` and over the ranks. Returns `out`.
+        """`out = skip + bias + term + rest + Σ a @ b`, summed over `products` and over the ranks. Returns `out`.
 
         With `anywhere`, it may return a sum that lies in the peer buffer instead, and lasts until the next `run`.
         It empties `products`, so that a shard which the caller has let go of is freed before the transfer.
@@ -129,7 +135,12 @@ class Flow:
         # Inside a 16-bit partial, the residual would be rounded again at every rank.
         skip_inside = alone or (not self.scattered and partial.itemsize > 2)
         epilogue = Epilogue(bias=bias, residual=skip if skip_inside else None) if first else PLAIN
-        self.add_up(products, partial, epilogue, term)
+        if rest is not None and not any(len(b) for _, b in products):  # of no width, and with no bias
+            rest(partial, epilogue.residual)
+        else:
+            self.add_up(products, partial, epilogue, term)
+            if rest is not None:
+                rest(partial, partial)
         products.clear()
         if alone:
             return out

@@ -3,8 +3,9 @@
 Training saves `x` and the shards from before the activation. Backward rebuilds the rest.
 """
 
+from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -44,6 +45,28 @@ class Saved(NamedTuple):
     out_low: Tensor | None
 
 
+class Shards(NamedTuple):
+    """A chunk's rows, once backward has gone through the activation."""
+
+    d_pre: Tensor
+    d_up: Any
+    up: Any
+    hidden: Tensor | None
+
+
+class Beside(Protocol):
+    """Backward, experts that have the MLP's input and add to its result. `dy` and `x` have all ranks' tokens."""
+
+    def backward(self, chunk: Chunk, dy: Tensor, x: Tensor, shared: Shards, needs_x: bool) -> Program:
+        """It may scale the MLP's shards. Returns the `Rest` of the input's gradient, if that is needed."""
+
+    def gradients(self, dy: Tensor, x: Tensor) -> list[Callable[[], None]]:
+        """Of the weights, as `Flow.run` takes them."""
+
+    def finish(self, dy: Tensor) -> None:
+        """The remaining gradients."""
+
+
 def _places(mlp: MLP, first: int) -> tuple[range, range]:
     """Among the op's linear layers: of the column layers, which start at `first`, and of the output layer."""
     last = first + len(mlp.columns)
@@ -77,7 +100,7 @@ def groups(adapted: Lora, mlp: MLP, saved: Saved | None, first: int = 0) -> tupl
 def _as_saved(saved: Saved) -> Saved:
     """A hook that packs saved tensors may have changed their strides, which the epilogue's other shards share."""
     strides = pitch_for(saved.pre.shape[1], saved.pre.dtype), 1
-    pre, up = (t if t is None or t.stride() == strides else by_rows(t) for t in (saved.pre, saved.up))
+    pre, up = (t if t is None or t.stride() == strides or not t.numel() else by_rows(t) for t in (saved.pre, saved.up))
     return Saved._make((pre, up, saved.column_low, saved.out_low))
 
 
@@ -88,13 +111,12 @@ def readable(flow: Flow, mlp: MLP) -> MLP:
 
 def first_half(
     flow: Flow, chunk: Chunk, inputs: Inputs, activation: str, saved: Saved | None, group: lora.Forward | None
-) -> Program:
-    """Up to the activation. `inputs.x` is this rank's rows of the chunk, and `saved` is whole.
+) -> list[tuple[Tensor, Tensor]]:
+    """Up to the activation. `inputs.x` is all ranks' rows of the chunk, and `saved` is whole.
 
     Returns the last GEMM's operands, as `Flow.reduce` takes them.
     """
     x, (first, up, last), _ = inputs
-    x = yield from flow.gather(x)
     hidden = new_matrix(x, x.shape[0], first.weight.shape[0])
     pre, product = (None, None) if saved is None else (take(saved.pre, chunk.rows), take_any(saved.up, chunk.rows))
     up_weight, up_bias = (None, None) if up is None else (up.weight.t(), up.bias)
@@ -107,18 +129,25 @@ def first_half(
 
 
 def run_backward(
-    flow: Flow, inputs: Inputs, settings: Settings, saved: Saved, dy: Tensor, d: Inputs, first: int = 0
+    flow: Flow,
+    inputs: Inputs,
+    settings: Settings,
+    saved: Saved,
+    dy: Tensor,
+    d: Inputs,
+    first: int = 0,
+    beside: Callable[[Flow], Beside] | None = None,
 ) -> None:
     """The input's gradient is reduced behind the weights', or if those are frozen behind the next chunk's."""
     flow, dy, columns, d_columns = flow.uncut() if d.x is None else flow, matrix(dy), inputs.mlp.columns, d.mlp.columns
-    adapted = Lora(flow, settings.parallel, inputs.adapters)
+    adapted, experts = Lora(flow, settings.parallel, inputs.adapters), None if beside is None else beside(flow)
     column_group = adapted.backward(first, columns, saved.column_low)
     out_group = adapted.backward(first + len(columns), [inputs.mlp.out], saved.out_low, row=True)
     for_column_a, for_out_a = (bool(group and group.wants(d.adapters, 0)) for group in (column_group, out_group))
     saved, out_weight = _as_saved(saved), flow.readable(inputs.mlp.out.weight)
     d_shards = [new_matrix(saved.pre, *saved.pre.shape) for _ in columns]
     hidden = new_matrix(saved.pre, *saved.pre.shape) if for_out_a or d.mlp.out.weight is not None else None
-    for_weights = any(d_column.weight is not None for d_column in d_columns)
+    for_weights = experts is not None or any(d_column.weight is not None for d_column in d_columns)
     needs_x = for_weights or for_column_a
     gathers_x = for_weights or bool(for_column_a and column_group and not column_group.scatters)
     x = matrix(inputs.x) if needs_x else inputs.x
@@ -130,7 +159,8 @@ def run_backward(
     def program(chunk: Chunk) -> Program:
         gathered = yield from flow.gather(take(dy, chunk.held), take(whole_dy, chunk.rows))
         if gathers_x:
-            yield from flow.gather(take(x, chunk.held), take(whole_x, chunk.rows), Needed.BY_WEIGHTS)
+            needed = Needed.BY_WEIGHTS if experts is None else Needed.NEXT
+            yield from flow.gather(take(x, chunk.held), take(whole_x, chunk.rows), needed)
         d_pre, *d_up = pieces = [take(d_shard, chunk.rows) for d_shard in d_shards]
         epilogue = Epilogue(
             settings.activation,
@@ -150,19 +180,26 @@ def run_backward(
             _epilogue_alone(d_pre, d_pre, epilogue)
         elif hidden is not None:  # which is the same for any gradient
             _epilogue_alone(take(saved.pre, chunk.rows), d_pre, epilogue)
+        rest = None
+        if experts is not None:
+            shards = Shards(d_pre, epilogue.d_up, epilogue.up, epilogue.hidden)
+            rest = yield from experts.backward(chunk, gathered, take(whole_x, chunk.rows), shards, d.x is not None)
         term = column_group.term(pieces, chunk.rows) if column_group and (for_column_a or d.x is not None) else NO_TERM
         if column_group and for_column_a and not gathers_x:
             yield from column_group.scatter(chunk)
         if d.x is not None:
             products = [(piece, column.weight) for piece, column in zip(pieces, columns)]
-            yield from flow.reduce(products, take(matrix(d.x), chunk.held), term=term)
+            yield from flow.reduce(products, take(matrix(d.x), chunk.held), term=term, rest=rest)
 
-    weights = weight_gradient(flow, whole_dy, hidden, d.mlp.out)
+    weights = [] if experts is None else experts.gradients(whole_dy, whole_x)
+    weights += weight_gradient(flow, whole_dy, hidden, d.mlp.out)
     for d_shard, d_column in zip(d_shards, d_columns):
         weights += weight_gradient(flow, d_shard, whole_x, d_column)
     weights += out_group.gradients(hidden, [whole_dy], d.adapters) if out_group else []
     weights += column_group.gradients(whole_x, d_shards, d.adapters) if column_group else []
     flow.run(program, weights)
+    if experts is not None:
+        experts.finish(whole_dy)
     bias_gradient(whole_dy, d.mlp.out)
     for way, d_column in enumerate(d_columns):
         if sums is not None and d_column.bias is not None:
@@ -192,7 +229,8 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
     whole: list[tuple[Tensor, Tensor]] = []
 
     def front(chunk: Chunk) -> Program:
-        return first_half(flow, chunk, Inputs(take(x, chunk.held), weights), settings.activation, saved, column_group)
+        gathered = yield from flow.gather(take(x, chunk.held))
+        return first_half(flow, chunk, Inputs(gathered, weights), settings.activation, saved, column_group)
 
     def all_tokens() -> Program:
         whole.extend((yield from front(*cut([len(x)], 1))))

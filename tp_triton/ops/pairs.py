@@ -106,9 +106,10 @@ class _SumTogether(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        terms = [grad.flatten().to(ctx.dtype) for grad in grads]
-        together = torch.cat(terms) if len(terms) > 1 else terms[0]
-        sums = sum_partials(together, ctx.group).split([grad.numel() for grad in grads])
+        dtype = grads[0].dtype if all([grad.dtype == grads[0].dtype for grad in grads]) else ctx.dtype  # cast together
+        terms = [grad.flatten().to(dtype) for grad in grads]
+        together = (torch.cat(terms) if len(terms) > 1 else terms[0]).to(ctx.dtype)
+        sums = sum_partials(together, ctx.group).to(dtype).split([grad.numel() for grad in grads])
         return None, None, *[total.view_as(grad).to(grad.dtype) for total, grad in zip(sums, grads)]
 
 

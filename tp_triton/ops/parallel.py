@@ -1,4 +1,4 @@
-"""What the four pipelined layers have in common: their settings, and how a call gets its schedule and its `Flow`."""
+"""What the pipelined layers have in common: their settings, and how a call gets its schedule and its `Flow`."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -91,6 +91,12 @@ def begin(
     return Flow(link, x.device, Tokens(call.shape, parallel.slices, chunks), reduce_dtype, found.way, found.beside)
 
 
+def chunks_of(call: Description, parallel: Parallel, which: Pass) -> list[Chunk]:
+    """Those of that pass's `Flow`."""
+    profile = link_named(parallel.group).profile
+    return _plan(call.work, tuple(parallel.widths), prod(call.shape), parallel.chunks, profile, which)[1]
+
+
 def forward_pass(saved: object) -> Pass:
     return "inference" if saved is None else "training"
 
@@ -100,8 +106,9 @@ def _plan(
     work: Work, widths: tuple[int, ...], tokens: int, chunks: int | None, profile: Profile, which: Pass
 ) -> tuple[trace.ScheduleChoice, list[Chunk], schedules.Schedule]:
     work = work._replace(widths=widths)
+    name = work.layer if work.mixture is None else "block of experts"
     if which == "backward":
-        name, schedule = f"{work.layer} backward", schedules.plan_backward(work, tokens, chunks, profile)
+        name, schedule = f"{name} backward", schedules.plan_backward(work, tokens, chunks, profile)
     else:
-        name, schedule = work.layer, schedules.plan(work, tokens, chunks, profile, training=which == "training")
+        schedule = schedules.plan(work, tokens, chunks, profile, training=which == "training")
     return trace.ScheduleChoice(name, schedule.sizes, schedule.reason), cut(schedule.sizes, work.slices), schedule

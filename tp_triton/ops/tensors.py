@@ -46,6 +46,28 @@ class MLP(NamedTuple):
         return (self.first,) if self.up is None else (self.first, self.up)
 
 
+class Experts(NamedTuple):
+    """A stack of gated MLPs, as the model stores them."""
+
+    first: Tensor  # gate and up: [experts, 2 * width, hidden], or each expert's transpose
+    out: Tensor
+    first_bias: Tensor | None = None
+    out_bias: Tensor | None = None  # whole on every rank
+
+
+class Router(NamedTuple):
+    """Whole on every rank, in any dtype."""
+
+    first: Tensor  # this and the next two are the parameters and buffers of the router's own code
+    second: Tensor | None = None
+    third: Tensor | None = None
+    shared_gate: Tensor | None = None  # [1, hidden]: the sigmoid of its product scales the shared expert
+
+    @property
+    def own(self) -> tuple[Tensor | None, ...]:
+        return self.first, self.second, self.third
+
+
 class Block(NamedTuple):
     """All of a transformer block that follows the attention core."""
 

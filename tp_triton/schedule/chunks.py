@@ -50,7 +50,7 @@ def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training
         if rival is None:
             best[way.peer] = found
         elif found.measured or (not rival.measured and len(found.sizes) > 1 and time_us(found) < time_us(rival)):
-            best[way.peer] = found._replace(reason=f"only the last GEMM is cut; {found.reason}")
+            best[way.peer] = found._replace(reason=f"only the last GEMM is chunked; {found.reason}")
     return _by_transport(work, total, profile, list(best.values()), False)
 
 
@@ -83,30 +83,28 @@ def _chunks(work: Work, tokens: int, chunks: int | None, profile: Profile, passe
     if work.ranks == 1:
         return Schedule(_cut(tokens, ()), "one rank has nothing to hide")
     if tokens * slices <= TILE_ROWS:
-        return Schedule(_cut(tokens, ()), "one tile of tokens cannot be cut")
+        return Schedule(_cut(tokens, ()), "the tokens fit in one tile")
     return _fit(work, tokens, profile, passes)
 
 
 def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile) -> Schedule:
-    """Under sequence parallelism, the forward pass's chunks, since it saved its shards in their order.
+    """The forward pass's chunks, for work that `keeps_chunks`.
 
     Otherwise the weights' gradients hide the reduction, and only a layer whose weights are frozen is cut.
     """
-    found = (
-        plan(work, tokens, chunks, profile, True) if work.sequence_parallel else Schedule((tokens,), _NOTHING_TO_HIDE)
-    )
+    found = plan(work, tokens, chunks, profile, True) if work.keeps_chunks else Schedule((tokens,), _NOTHING_TO_HIDE)
     if work.ranks == 1 or not tokens:
         return found
     total, options = tokens * work.slices, []
     for way in ways(work, total, profile, backward=True):
         own, machine = way.of(work, total, profile)
-        if work.frozen and not work.sequence_parallel:
+        if work.frozen and not work.keeps_chunks:
             found = _chunks(own, tokens, chunks, machine, _Passes(False, True))
         options.append(found._replace(way=way))
         if work.layer != "row" and (work.adapters or not work.frozen):
             beside = best_backward(own, [size * work.slices for size in found.sizes], machine)[1]
             whose = "adapters'" if work.frozen else "weights'"
-            reason = f"modelled best with {beside} of the {whose} gradients beside the reduction"
+            reason = f"modelled best with {beside} of the {whose} gradients overlapping the all-reduce"
             reason = f"{found.reason}; {reason}" if work.sequence_parallel or work.frozen else reason
             options[-1] = options[-1]._replace(reason=reason, beside=beside)
     return _by_transport(work, total, profile, options, True)
@@ -136,6 +134,8 @@ def key(work: Work, tokens: int) -> str:
     layer += ("+peer" if work.peer else "") + ("+last" if work.last_only else "")
     if work.adapters:
         layer += f"+lora {','.join(map(str, work.adapters))}" + ("+dropout" if work.dropout else "")
+    if work.mixture:
+        layer += "+{1} of {0} experts {2} wide".format(*work.mixture)
     widths = "x".join(map(str, (work.hidden, *work.widths)))
     return f"{layer}|{widths}|{work.ranks} ranks|{work.itemsize}>{work.reduce_itemsize} bytes|{bucket(tokens)}"
 
@@ -155,7 +155,7 @@ def _fit(work: Work, tokens: int, profile: Profile, passes: _Passes) -> Schedule
     if len(sizes) > 1 and not chosen.measured:
         cut_us, whole_us = (_time(work, [n * slices for n in cut], profile, passes) for cut in (sizes, [tokens]))
         if cut_us > whole_us:
-            reason = f"modelled, the best cut for {bucket(tokens * slices)} tokens loses; {profile.source}"
+            reason = f"modelled, the best chunks for {bucket(tokens * slices)} tokens lose here; {profile.source}"
             return Schedule((tokens,), reason)
     return chosen._replace(sizes=sizes)
 
@@ -168,7 +168,7 @@ def _choose(work: Work, tokens: int, profile: Profile, passes: _Passes) -> Sched
     (whole_us, _), (best_us, sizes) = cuts[0], min(cuts)
     modelled = "modelled, forward and backward," if all(passes) else "modelled"
     if whole_us < _LEAST_GAIN * best_us:
-        return Schedule((tokens,), f"{modelled} {whole_us:.0f} us, and no cut gains 5%; {profile.source}")
+        return Schedule((tokens,), f"{modelled} {whole_us:.0f} us, and no split gains 5%; {profile.source}")
     return Schedule(sizes, f"{modelled} {best_us:.0f} us, against {whole_us:.0f} us in one chunk; {profile.source}")
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from tp_triton.schedule.order import Part, Pass, play, record
 from tp_triton.schedule.profiles import Profile
-from tp_triton.schedule.steps import Steps, elementwise_us, gemm_us, sides
-from tp_triton.schedule.work import Elementwise, Gradient, Send, Step, Work
+from tp_triton.schedule.steps import Steps, elementwise_us, gemm_us, grouped_us, is_grouped, sides
+from tp_triton.schedule.work import Elementwise, Gemm, Gradient, Send, Step, Work
 
 
 class Span(NamedTuple):
@@ -90,6 +90,8 @@ def _step_us(work: Work, step: Step | Gradient, tokens: int, overlapped: bool, p
     if isinstance(step, Send):
         return profile.link_us(step.kind, work.message_bytes(step.kind, tokens, step.width), overlapped)
     sms = profile.sms - profile.link_sms if overlapped else profile.sms
+    if not isinstance(step, Gemm) and is_grouped(step):
+        return grouped_us(step, tokens, work.itemsize, sms, profile)
     return gemm_us(*sides(step, tokens), work.itemsize, sms, profile)
 
 

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tp_triton.schedule.profiles import Numbers, Profile
-from tp_triton.schedule.work import Gemm, Gradient, Needed, Send, Stage, Step
+from tp_triton.schedule.work import PRODUCTS, Gradient, Needed, Send, Stage, Step
 
 Part = tuple[Step | Gradient, ...]  # one transfer, or kernels that run back to back
 
@@ -115,7 +115,7 @@ class _Recorder:
         return fork
 
     def compute(self, chunk: int, number: int) -> None:
-        if any(isinstance(step, Gemm | Gradient) for step in self.parts.get(number, ())):
+        if any(isinstance(step, PRODUCTS) for step in self.parts.get(number, ())):
             while self.queued:
                 self.launch(capped=True)
         self.events.append((chunk, 2 * number + bool(self.flying), self.last_compute, self.awaited))

@@ -14,7 +14,7 @@ import numpy as np
 from tp_triton.schedule.batch import COUNTS, SLOTS, Batch
 from tp_triton.schedule.cost import layer_of
 from tp_triton.schedule.profiles import Profile
-from tp_triton.schedule.work import Gemm, Work
+from tp_triton.schedule.work import Gemm, Grouped, Work
 
 TILE_ROWS = 128
 _UNITS = 64
@@ -46,7 +46,8 @@ class Search:
         self._batch = Batch(passes, profile)
         self.rounds = max(1, _BUDGET // (self._batch.depth + self._batch.events // _EVENTS_A_LEVEL + _SET_UP))
         numbers = [number for which in passes for number in which.cut_parts]
-        self._gemm_rows = [2 * n + 1 for n in numbers if any(isinstance(step, Gemm) for step in self._layer.parts[n])]
+        parts, products = self._layer.parts, (Gemm, Grouped)
+        self._gemm_rows = [2 * n + 1 for n in numbers if any(isinstance(step, products) for step in parts[n])]
         self._tables = cache(self._tabulate)
         for octave in range(_PREPARED_TOKENS.bit_length()):  # now, so that no later token count pays for one
             self._tables(_unit(1 << octave))

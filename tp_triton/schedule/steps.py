@@ -7,17 +7,20 @@ from collections.abc import Sequence
 from functools import cache, reduce
 from itertools import zip_longest
 from operator import add
+from typing import Any
 
 import numpy as np
 
 from tp_triton.kernels.tilings import modelled_tiles
 from tp_triton.schedule.order import Part
 from tp_triton.schedule.profiles import Numbers, Profile
-from tp_triton.schedule.work import Elementwise, Gemm, Gradient, Send, Work
+from tp_triton.schedule.work import Elementwise, Gemm, Gradient, Grouped, Send, Work
 
 GAP_US = 3.0  # between kernels on a stream: about the time of the smallest GEMMs in the public timings
 # What filling and draining the card adds to a GEMM, as more outputs for each SM. One value suits all the known cards.
 _RAMP_OUTPUTS = 2048
+# Assumed of a grouped GEMM, which gathers its rows by pointers: its rate over a plain one's, and the rows of its tiles.
+GROUPED_RATE, _GROUPED_ROWS = 0.85, 128
 
 
 def gemm_us(m: Numbers, n: Numbers, k: Numbers, itemsize: int, sms: Numbers, profile: Profile) -> Numbers:
@@ -38,6 +41,27 @@ def gemm_us(m: Numbers, n: Numbers, k: Numbers, itemsize: int, sms: Numbers, pro
     return us if us.ndim else float(us)
 
 
+def grouped_us(
+    step: Grouped | Gradient, tokens: Numbers, itemsize: int, sms: Numbers, profile: Profile, rate: float = GROUPED_RATE
+) -> Numbers:
+    """With the picks spread evenly. Each expert that is picked has its weight read, and leaves half a tile empty."""
+    grouped = step.weight if isinstance(step, Gradient) else step
+    assert isinstance(grouped, Grouped)
+    (n, k), (experts, top_k, _) = grouped.weight, grouped.mixture
+    picks = tokens * top_k
+    used = np.minimum(picks, experts)
+    rows = picks + np.minimum(used * (_GROUPED_ROWS / 2), picks)
+    sm_rate = rate * profile.tflops * 1e6 / profile.sms / (1 if itemsize == 2 else 8)
+    weights = experts if isinstance(step, Gradient) else used
+    memory_us = (picks * (n + k) + weights * (n * k)) * (itemsize / profile.memory_gbps / 1e3)
+    us = GAP_US + np.maximum(2 * (rows * n / sms + _RAMP_OUTPUTS) * (k / sm_rate), memory_us)
+    return us if us.ndim else float(us)
+
+
+def is_grouped(step: object) -> bool:
+    return isinstance(step.weight if isinstance(step, Gradient) else step, Grouped)
+
+
 @cache
 def _tiles(ndim: int) -> list[np.ndarray]:
     """Rows, columns, and a row's operations weighted by the tiling's rate; on an axis in front of `ndim` others."""
@@ -46,11 +70,11 @@ def _tiles(ndim: int) -> list[np.ndarray]:
 
 
 def elementwise_us(step: Elementwise, tokens: Numbers, profile: Profile) -> Numbers:
-    return GAP_US + tokens * (step.bytes_per_token / profile.memory_gbps / 1e3)
+    return GAP_US * step.kernels + tokens * (step.bytes_per_token / profile.memory_gbps / 1e3)
 
 
-def sides(step: Gemm | Gradient, tokens: int) -> tuple[int, int, float]:
-    """M, N and K."""
+def sides(step: Any, tokens: int) -> tuple[int, int, float]:
+    """M, N and K, of a GEMM or a gradient that is not grouped."""
     return (tokens, *step) if isinstance(step, Gemm) else (*step.weight, tokens / step.slices)
 
 
@@ -59,7 +83,8 @@ class Steps:
 
     def __init__(self, work: Work, parts: Sequence[Part]) -> None:
         steps = dict.fromkeys(step for part in parts for step in part)
-        gemms = [step for step in steps if isinstance(step, Gemm | Gradient)]
+        gemms = [step for step in steps if isinstance(step, Gemm | Gradient) and not is_grouped(step)]
+        self._grouped: list[Any] = [step for step in steps if is_grouped(step)]
         sends = [step for step in steps if isinstance(step, Send)]
         others = [step for step in steps if isinstance(step, Elementwise)]
         none, one = (np.array([sides(step, tokens) for step in gemms], float).T[..., None].copy() for tokens in (0, 1))
@@ -67,12 +92,12 @@ class Steps:
         # A layer has all-reduces, or else gathers and scatters, which share a curve.
         self._kind = sends[0].kind if sends else "all_reduce"
         self._sent = np.array([work.message_bytes(step.kind, 1, step.width) for step in sends], float)[:, None]
-        moved: Numbers = np.array([step.bytes_per_token for step in others], float)[:, None]
-        self._elementwise = Elementwise(moved)
+        self._elementwise = Elementwise(*np.array(others, float).reshape(-1, 2).T[..., None])
         # Where `table` has each step's time. `None` is the zero that pads the shorter parts.
-        kernels = [*gemms, *[None] * len(gemms), *sends, *[None] * len(sends), *others, None]
+        paired = (gemms, self._grouped, sends)
+        kernels = [*(step for group in paired for step in (*group, *[None] * len(group))), *others, None]
         alone = {step: row for row, step in enumerate(kernels)}
-        crowded = alone | {step: alone[step] + len(group) for group in (gemms, sends) for step in group}
+        crowded = alone | {step: alone[step] + len(group) for group in paired for step in group}
         padded = zip_longest(*parts)
         self._terms = np.array([[rows[step] for step in nth for rows in (alone, crowded)] for nth in padded])
 
@@ -83,6 +108,7 @@ class Steps:
         sent = self._sent * tokens
         times = (
             gemm_us(shape[0], shape[1], shape[2], self._itemsize, sms, profile).reshape(-1, len(tokens)),
+            *(grouped_us(step, tokens[None], self._itemsize, own, profile) for own in sms for step in self._grouped),
             profile.link_us(self._kind, sent),
             profile.link_us(self._kind, sent, capped=True),
             elementwise_us(self._elementwise, tokens, profile),

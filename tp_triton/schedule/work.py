@@ -33,10 +33,23 @@ class Gemm(NamedTuple):
         return Gemm(self.inputs, self.outputs)
 
 
+class Mixture(NamedTuple):
+    experts: int
+    top_k: int
+    width: int  # of one expert's shard
+
+
+class Grouped(NamedTuple):
+    """A GEMM with a weight for each expert, and a row for each of a token's picks."""
+
+    weight: Gemm
+    mixture: Mixture
+
+
 class Gradient(NamedTuple):
     """A weight's, over all tokens, or over one of so many `slices` of them."""
 
-    weight: Gemm
+    weight: Gemm | Grouped
     slices: int = 1
 
 
@@ -55,6 +68,7 @@ class Elementwise(NamedTuple):
     """A norm, an add or a cast, whose time is that of its memory traffic."""
 
     bytes_per_token: float
+    kernels: int = 1  # several small ones of PyTorch's, which together cost the host as much as one launch of ours
 
 
 class Send(NamedTuple):
@@ -63,7 +77,12 @@ class Send(NamedTuple):
     width: int = 0  # of a message that is not as wide as the layer. Those go by the process group.
 
 
-Step = Gemm | Elementwise | Send
+Step = Gemm | Grouped | Elementwise | Send
+PRODUCTS = Gemm, Grouped, Gradient
+# From a router's logits to its sorted picks, and back. These are Mixtral's, and each moves a few bytes a token.
+_ROUTER_KERNELS, _ROUTER_BACKWARD_KERNELS = 9, 12
+# Each takes 3 to 5 us on a CPU, and is assumed to take 10 more to launch, where a GEMM's launch is taken to be 45.
+_KERNELS_A_LAUNCH = 3
 
 
 class Stage(NamedTuple):
@@ -88,6 +107,7 @@ class Work(NamedTuple):
     frozen: bool = False  # the weights have no gradients
     adapters: tuple[int, ...] = ()  # LoRA's rank for each of the weights, or 0
     dropout: bool = False  # of the adapters' inputs
+    mixture: Mixture | None = None  # a block's experts. Its MLP is then the shared one, which may have no width.
     # How it runs, as `ways.Way` sets it.
     peer: bool = False
     copies: bool = False  # what has to outlast the peer buffer is copied out of it by a kernel of its own
@@ -106,6 +126,18 @@ class Work(NamedTuple):
         mlp = (first, first, first.reversed) if self.gated else (first, first.reversed)
         return {"row": row, "mlp": mlp, "block": row + mlp}[self.layer]
 
+    def products(self) -> tuple[Gemm, ...]:
+        """What a token is multiplied by: the `weights`, and then the router and its experts' two."""
+        if (mixture := self.mixture) is None:
+            return self.weights()
+        inner = Gemm(mixture.top_k * mixture.width, self.hidden)
+        return *self.weights(), Gemm(mixture.experts, self.hidden), Gemm(2 * inner.outputs, self.hidden), inner.reversed
+
+    @property
+    def keeps_chunks(self) -> bool:
+        """Whether backward takes the forward pass's chunks: for the saved shards' order, or for the router's bits."""
+        return self.sequence_parallel or (self.frozen and self.mixture is not None)
+
     def message_bytes(self, kind: str, tokens: int, width: int = 0) -> int:
         return tokens * (width or self.hidden) * (self.itemsize if kind == "all_gather" else self.reduce_itemsize)
 
@@ -122,7 +154,7 @@ class Work(NamedTuple):
         firsts, down = (self._product(group) for group in groups[-2:])
         if self.last_only:
             return (*self._packing(), Stage(firsts, whole=True), Stage((*down, *self._reduce())))
-        mlp = (*gather, *firsts, *down, *self._reduce(residual=self.layer == "block"))
+        mlp = (*gather, *firsts, *self._experts(), *down, *self._reduce(residual=self.layer == "block"))
         if self.layer == "mlp":
             return (*self._packing(), Stage(mlp))
         add_and_norm = self.norm(4)
@@ -145,12 +177,43 @@ class Work(NamedTuple):
         if self.layer == "row":
             return (row, *self._packing())
         firsts, down = groups[-2:]
+        experts, stacks = self._experts_backward()
+        if self.mixture is not None:  # the router reads all the tokens again
+            x, slices = self._gather(Needed.NEXT, True), 1
         mlp = Stage(
-            (*dy, *x, *self._input_gradient(down), *self._input_gradient(firsts, slices), *self._reduce()),
-            self._weights(down) + self._weights(firsts) + self._factors(down) + self._factors(firsts, slices),
+            (*dy, *x, *self._input_gradient(down), *experts, *self._input_gradient(firsts, slices), *self._reduce()),
+            stacks + self._weights(down) + self._weights(firsts) + self._factors(down) + self._factors(firsts, slices),
         )
         rest = (Stage((self.norm(4),), whole=whole), row) if self.layer == "block" else ()
         return (mlp, *rest, *self._packing())
+
+    def _routing(self, mixture: Mixture, kernels: int) -> tuple[Step, ...]:
+        small = Elementwise(8 * mixture.experts * _KERNELS_A_LAUNCH, _KERNELS_A_LAUNCH)
+        return Gemm(mixture.experts, self.hidden), *[small] * (kernels // _KERNELS_A_LAUNCH)
+
+    def _combining(self, mixture: Mixture, terms: int) -> Elementwise:
+        return Elementwise((mixture.top_k + 1 + terms + (self.widths[-1] > 0)) * self.hidden * self.itemsize)
+
+    def _experts(self) -> tuple[Step, ...]:
+        if (mixture := self.mixture) is None:
+            return ()
+        first, out = Gemm(2 * mixture.width, self.hidden), Gemm(self.hidden, mixture.width)
+        routing = self._routing(mixture, _ROUTER_KERNELS)
+        return *routing, Grouped(first, mixture), Grouped(out, mixture), self._combining(mixture, 0)
+
+    def _experts_backward(self) -> tuple[tuple[Step, ...], tuple[Gradient, ...]]:
+        """A chunk's steps, and the weights' gradients. The router runs again, after a sum of fp32 numbers."""
+        if (mixture := self.mixture) is None:
+            return (), ()
+        first, out = Gemm(2 * mixture.width, self.hidden), Gemm(self.hidden, mixture.width)
+        total = [Send("all_reduce", Needed.NEXT, 4 * mixture.top_k // self.reduce_itemsize)] if self.ranks > 1 else []
+        router = Gemm(mixture.experts, self.hidden)
+        steps = (
+            Grouped(out.reversed, mixture), *total, *self._routing(mixture, _ROUTER_KERNELS + _ROUTER_BACKWARD_KERNELS),
+            router.reversed, *([] if self.frozen else [router]), Grouped(first.reversed, mixture),
+            self._combining(mixture, 1),
+        )  # fmt: skip
+        return steps, () if self.frozen else (Gradient(Grouped(out, mixture)), Gradient(Grouped(first, mixture)))
 
     def _groups(self) -> list[_Group]:
         weights = self.weights()
@@ -167,15 +230,20 @@ class Work(NamedTuple):
         """Under dropout, each adapter makes passes of its own over its input or that input's gradient."""
         return tuple(Elementwise(passes * group.joined.inputs * self.itemsize) for rank in group.ranks if rank)
 
+    def _is_absent(self, group: _Group) -> bool:
+        return self.mixture is not None and 0 in group.joined
+
     def _product(self, group: _Group) -> tuple[Step, ...]:
         (outputs, inputs), total = group.joined, sum(group.ranks)
+        if self._is_absent(group):
+            return ()
         thin = self._masked(group, 1) if self.dropout or not total else (Gemm(total, inputs),)
         return (*thin, Gemm(outputs, inputs + total))
 
     def _input_gradient(self, group: _Group, slices: int = 1) -> tuple[Step, ...]:
         (outputs, inputs), total = group.joined, sum(group.ranks)
         if not total:
-            return (Gemm(inputs, outputs),)
+            return () if self._is_absent(group) else (Gemm(inputs, outputs),)
         thin: tuple[Step, ...] = (Gemm(total, sum(weight.outputs for weight, rank in zip(*group) if rank)),)
         if slices > 1:
             thin += (Send("reduce_scatter", Needed.BY_WEIGHTS, total),)
@@ -184,7 +252,7 @@ class Work(NamedTuple):
         return (*thin, Gemm(inputs, outputs + total))
 
     def _weights(self, group: _Group) -> tuple[Gradient, ...]:
-        return () if self.frozen else tuple(map(Gradient, group.weights))
+        return () if self.frozen or self._is_absent(group) else tuple(map(Gradient, group.weights))
 
     def _factors(self, group: _Group, slices: int = 1) -> tuple[Gradient, ...]:
         """Each B's, and then the A's."""
