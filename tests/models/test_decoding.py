@@ -70,6 +70,13 @@ def assert_replayed(said):
     assert said and said[0].replayed, said
 
 
+@stand_in
+@pytest.mark.parametrize("family", ["deepseek_v3", "mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss"])
+def test_a_step_with_experts_is_captured(mesh, family):
+    with graphs():
+        assert_replayed(assert_as_dense(*evaluating(mesh, family, eos_token_id=None), tokens=5))
+
+
 def assert_eager(said, reason):
     assert said and not said[-1].replayed and re.search(reason, said[-1].reason), said
 
@@ -113,7 +120,6 @@ def test_sampling_beams_batches_and_caches_of_every_kind_are_replayed(mesh):
             return {caches.name_among(first): cache_of(first), "input_ids": first.sequences, "attention_mask": mask}
 
         assert_replayed(assert_as_dense(ours, dense, resumed))
-        assert_replayed(assert_as_dense(*evaluating(mesh, "deepseek_v3", eos_token_id=None), tokens=4))  # with experts
         ours, dense = evaluating(mesh)
         assert_replayed(assert_as_dense(ours, dense, cache_implementation="static", disable_compile=True))
         with torch.autocast("cpu", torch.bfloat16):

@@ -75,10 +75,10 @@ def examine(mesh, family, task, folder):
 def _layers(model, trace):
     """How its layers ran, as one of LAYERS. A first dense layer among layers of another kind does not make "block"."""
     ops = {choice.layer for choice in trace.schedules}
-    if "block" in ops:
+    if ops & {"block", "block of experts"}:
         stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
         mixed = any(len({role_of(layer, BlockLayer) is None for layer in stack}) > 1 for stack in stacks)
-        fell_back = any(event.layer in ("layer", "block") for event in trace.unfused)
+        fell_back = any(event.layer in ("layer", "block", "block of experts") for event in trace.unfused)
         return "some blocks" if mixed or fell_back else "block"
     if any(role_of(module, ShardedExperts) for module in model.modules()):
         return "experts"

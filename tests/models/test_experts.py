@@ -1,4 +1,4 @@
-"""Mixtures of experts, each expert split by width."""
+"""Mixtures of experts, each expert split by width, where transformers' own code computes them."""
 
 import pytest
 import torch
@@ -35,17 +35,20 @@ def test_the_auxiliary_loss_and_the_routers_gradients_are_as_dense(mesh, family,
     models = sharded(dense := as_loaded(family, router_aux_loss_coef=1.0), mesh), dense
     for model in models:
         model.set_experts_implementation(code)
+        for layer in model.model.layers:
+            layer.mlp.register_forward_hook(lambda *_: None)
     inputs = tokens() | dict(output_router_logits=True)
     found = [results(model, inputs) | {"aux": model(**inputs).aux_loss} for model in models]
     assert_as_dense(*found)
     assert found[0]["loss"] - models[0](**tokens()).loss > 1
 
 
-def test_lora_works_on_attention_and_is_refused_on_experts(mesh):
-    ours = sharded(dense := adapted(as_loaded("mixtral"), target_modules=["q_proj", "o_proj"]), mesh)
-    assert_as_dense(results(ours, tokens()), results(dense, tokens()))
-    model = adapted(as_loaded("mixtral"), target_modules=[], target_parameters=["experts.down_proj"])
-    assert_unchanged_by_refusal(model, mesh, "experts has an adapter on a bare parameter")
+@pytest.mark.parametrize("parameter", ["q_proj.weight", "experts.down_proj_bias"])
+def test_lora_on_any_other_sharded_parameter_is_refused(mesh, parameter):
+    options, cause = dict(target_modules=[], target_parameters=[parameter]), "has an adapter on its parameter"
+    assert_unchanged_by_refusal(adapted(as_loaded("gpt_oss"), **options), mesh, cause)
+    with pytest.raises(ValueError, match=cause):
+        adapted(sharded(as_loaded("gpt_oss"), mesh), **options)
 
 
 @pytest.mark.ranks(4)

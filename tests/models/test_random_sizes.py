@@ -40,11 +40,10 @@ def drawn(seed):
     sizes |= {"n_inner" if family == "gpt2" else "intermediate_size": draw.choice([3, 17, 40])}
     sizes |= {} if family.startswith("gpt") else dict(num_key_value_heads=kv_heads, head_dim=8)
     sizes |= dict(tie_word_embeddings=draw.random() < 0.5) | RECOGNISED.get(family, {})
-    experts = any("experts" in key for key in sizes)
     options = dict(chunks=draw.choice([None, 1, 3]), fused_loss=draw.random() < 0.5)
-    options["sequence_parallel"] = not experts and draw.random() < 0.5
+    options["sequence_parallel"] = draw.random() < 0.5
     habits = {name for name in ("lora", "checkpointing", "padding", "frozen") if draw.random() < 0.3}
-    return family, sizes, options, habits - {"lora"} if experts else habits, (draw.randint(1, 3), draw.randint(2, 9))
+    return family, sizes, options, habits, (draw.randint(1, 3), draw.randint(2, 9))
 
 
 def assert_gradients(found, dense, inputs):

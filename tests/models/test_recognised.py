@@ -101,7 +101,7 @@ def test_the_position_bias_that_t5_passes_on_is_not_taken_for_attention_weights(
 @pytest.mark.parametrize(
     ("family", "task", "option", "cause"),
     [
-        ("mixtral", "CausalLM", "sequence_parallel", "all run as blocks"),
+        ("opt", "CausalLM", "sequence_parallel", "all run as blocks"),
         ("t5", "Seq2SeqLM", "fused_loss", "T5ForConditionalGeneration"),
         ("phi3", "CausalLM", "dense_shapes", "qkv_proj"),
         ("mixtral", "CausalLM", "dense_shapes", "experts"),

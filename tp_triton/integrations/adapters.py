@@ -5,6 +5,7 @@ The rest is small and replicated: the other factor, both factors of an embedding
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -16,12 +17,13 @@ from tp_triton.comm.groups import meet
 from tp_triton.models import compat, linear, replicated
 from tp_triton.models.attention import Projection, SharedKey
 from tp_triton.models.gathered import gathered, stand_in, whole
+from tp_triton.models.parameter_adapters import adapted
 from tp_triton.models.plan import join
 from tp_triton.models.roles import Role, View, overrides, role_of
 from tp_triton.models.surgery import Surgery
 from tp_triton.nn.base import ShardedLayer
 from tp_triton.nn.linear import ColumnParallelLinear, RowParallelLinear
-from tp_triton.nn.state import split_of, widest_mesh
+from tp_triton.nn.state import split_of, splits_of, widest_mesh
 from tp_triton.nn.vocabulary import VocabParallelEmbedding
 from tp_triton.ops import column, pairs
 from tp_triton.ops.tensors import Linear
@@ -39,6 +41,8 @@ def shard(surgery: Surgery) -> None:
         elif kind == "TrainableTokensLayer":
             require_vocabulary(name, _sharded(surgery, join(name, "base_layer")))
             surgery.add(name, ShardedTokens())
+        elif compat.is_parameter_lora(module):
+            surgery.add(name, ParameterLora(surgery.group, surgery.ranks, surgery.rank))
         elif kind and hasattr(type(module), "lora_variants"):
             _shard_lora(surgery, name)
 
@@ -131,7 +135,7 @@ class Merges(Role):
 
 def _on_gathered(layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
     meet(widest_mesh(layer), f"{method.__name__}() of an adapter")
-    with torch.no_grad(), gathered(layer, keeps=lambda owner, _: owner is not layer.base_layer) as dense:
+    with torch.no_grad(), gathered(layer, keeps=lambda owner, _: owner is not compat.core_of(layer)) as dense:
         method.__func__(dense, *args, **kwargs)
 
 
@@ -183,6 +187,25 @@ class ShardedLora(Merges):
         """An ordinary tensor of the dense shape. A collective."""
         meet(widest_mesh(layer), "get_delta_weight()")
         return dense.__func__(stand_in(layer, whole), adapter)
+
+
+@dataclass(eq=False)
+class ParameterLora(ShardedLora):
+    """On peft's wrapper for one parameter of a module, which may be inside further such wrappers."""
+
+    group: str
+    ranks: int
+    rank: int
+
+    @overrides("forward")
+    def forward(self, layer: Any, _: Any, /, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        layer._check_forward_args(x, *args, **kwargs)
+        kwargs.pop("adapter_names", None)
+        core, name = compat.core_of(layer), layer.parameter_name
+        split = splits_of(core).get(name)
+        weight = adapted(layer, local(core._parameters[name]), split, self.group, self.ranks, self.rank)
+        path = join(compat.path_inside(layer.base_layer), name)
+        return functional_call(layer.base_layer, {path: weight}, (x, *args), kwargs)
 
 
 class ShardedCopies(Role):

@@ -14,11 +14,12 @@ from tp_triton.comm.groups import meet
 from tp_triton.integrations import adapters, state
 from tp_triton.integrations.patches import sharded_model, wrap
 from tp_triton.models import compat, linear, replicated
+from tp_triton.models.experts import ShardedExperts
 from tp_triton.models.gathered import gathered, stand_in, zeros
 from tp_triton.models.io.save import Saves
 from tp_triton.models.model import Model
 from tp_triton.models.parallelize import require_same_model
-from tp_triton.models.plan import Options
+from tp_triton.models.plan import Options, join
 from tp_triton.models.randomness import BeginsOwnSeed
 from tp_triton.models.roles import add_role, role_of
 from tp_triton.models.surgery import Surgery
@@ -31,7 +32,7 @@ _SUPPORTED = {
     "task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode",
     "r", "lora_alpha", "rank_pattern", "alpha_pattern", "lora_dropout", "use_rslora", "use_dora", "bias", "lora_bias",
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "modules_to_save",
-    "trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "runtime_config",
+    "trainable_token_indices", "ensure_weight_tying", "init_lora_weights", "runtime_config", "target_parameters",
 }  # fmt: skip
 # What these do is over once the adapter is made, so they can be used before the model is sharded.
 _ONLY_BEFORE = {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "layer_replication"}
@@ -48,7 +49,7 @@ _thread = _Thread()
 
 def watch(library: Any) -> None:
     from peft.mixed_model import PeftMixedModel
-    from peft.tuners.lora import LoraLayer, LoraModel
+    from peft.tuners.lora import LoraLayer, LoraModel, ParamWrapper
     from peft.tuners.tuners_utils import BaseTuner
 
     wrap(library.PeftModel, "__init__", _build)
@@ -58,14 +59,21 @@ def watch(library: Any) -> None:
     wrap(LoraModel, "_create_and_replace", _adapt_layer)
     wrap(LoraModel, "add_weighted_adapter", _combine)
     wrap(LoraLayer, "update_layer", _refuse_by_hand)
+    wrap(ParamWrapper, "update_layer", _refuse_by_hand)
+    wrap(ParamWrapper, "get_param", _dense_parameter)
 
 
 def apply(surgery: Surgery) -> None:
     """For a model that has its adapters before it is sharded."""
     for name, module in surgery.model.named_modules():
-        if compat.from_peft(module) and type(module).__name__ == "ParamWrapper":
-            _refuse_parameter(name)
-        if compat.is_wrapper(module) and module._modules.get("base_layer") is not None:
+        if compat.is_parameter_lora(module):
+            inner = join(name, compat.path_inside(module))
+            core = surgery.layers.get(inner, compat.core_of(module))
+            splits = surgery.in_place.get(inner) if surgery.role(inner, ShardedExperts) else None
+            role = surgery.role(inner, replicated.Replicated)
+            whole = inner not in surgery.in_place and not (role and role.summed_over)
+            _require_stack_or_whole(name, core, module.parameter_name, splits, whole)
+        elif compat.is_wrapper(module) and module._modules.get("base_layer") is not None:
             _require_adaptable(name, surgery.layers.get(f"{name}.base_layer", module.base_layer))
     for module in surgery.model.modules():
         for adapter, config in getattr(module, "peft_config", {}).items():
@@ -118,11 +126,20 @@ def _refuse_tied_factors(config: Any) -> None:
         )
 
 
-def _refuse_parameter(name: str) -> None:
-    raise ValueError(
-        f"{name} has an adapter on a bare parameter, as experts and routers have, which cannot be sharded: "
-        "list only linear layers, such as attention's, in target_modules"
-    )
+def _require_stack_or_whole(name: str, module: Any, key: str, experts: Any, is_whole: bool) -> None:
+    """For an adapter on a bare parameter. `experts` are the module's splits, if it is a stack of experts."""
+    is_stack = bool(experts) and len(experts[key].shape) > 2 and not key.endswith("bias")
+    if not (is_stack or (is_whole and not isinstance(module, ShardedLayer))):
+        raise ValueError(
+            f"{name} has an adapter on its parameter {key!r}. Of the sharded parameters, target_parameters can list "
+            "only the weights of experts: list a linear layer in target_modules"
+        )
+
+
+def _dense_parameter(original: Any, wrapper: Any) -> Any:
+    """peft reads only its shape, dtype and device, and would be misled by an extra axis."""
+    core, parameter = compat.core_of(wrapper), original(wrapper)
+    return zeros(core, wrapper.parameter_name) if role_of(core, ShardedExperts) else parameter
 
 
 def _require_adaptable(name: str, layer: nn.Module) -> None:
@@ -144,7 +161,8 @@ def _refuse_mixed(original: Any, wrapper: Any, model: nn.Module, *args: Any, **k
 
 def _refuse_by_hand(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
     """Nothing would shard that adapter, or sum its gradients. In `_adapt_layer`, the base layer is a stand-in."""
-    if isinstance(layer.get_base_layer(), ShardedLayer):
+    core = layer.get_base_layer()
+    if isinstance(core, ShardedLayer) or (compat.is_parameter_lora(layer) and _is_ours(core) and not _thread.adapting):
         raise ValueError(
             "a sharded layer takes an adapter only from get_peft_model, add_adapter or inject_adapter_in_model"
         )
@@ -258,8 +276,12 @@ def _adapt_layer(
     base = target.base_layer if compat.is_wrapper(target) and "base_layer" in target._modules else target
     if not (_thread.adapting and _is_sharded(base)):
         return original(tuner, config, adapter, target, name, parent, current_key, **rest)
-    if rest.get("parameter_name"):
-        _refuse_parameter(current_key)
+    if key := rest.get("parameter_name"):
+        core = compat.core_of(target)
+        role, splits = role_of(core, replicated.Replicated), splits_of(core)
+        experts = splits if role_of(core, ShardedExperts) else None
+        _require_stack_or_whole(current_key, core, key, experts, not splits and not (role and role.summed_over))
+        return original(tuner, config, adapter, target, name, parent, current_key, **rest)
     _refuse_tied_factors(config)
     _require_adaptable(current_key, base)
     changes_weight = str(config.init_lora_weights).lower().startswith(_FROM_THE_WEIGHT)

@@ -5,12 +5,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 INITIALISED = "_is_hf_initialized"  # transformers' mark on a module or a tensor that `init_weights()` must leave alone
 ADDED_LATER = "smart_apply"  # a method that transformers gives its models when it first initialises one
 # Python modules whose hooks do not upset our layers.
-RECORDING = "transformers.utils.output_capturing"  # for `output_attentions` and `output_hidden_states`
+RECORDING = "transformers.utils.output_capturing"  # for `output_attentions`, `output_router_logits` and the like
 REQUIRING_GRAD = "transformers.modeling_utils"  # `gradient_checkpointing_enable()` leaves one on the embedding
 FSDP = "torch.distributed.fsdp"
 _WRAPPED = {"ModulesToSaveWrapper": "original_module", "TrainableTokensWrapper": "token_adapter.base_layer"}
@@ -46,11 +46,24 @@ def is_conv1d(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
-def records_attentions() -> bool:
-    """Some families keep `output_attentions` from their attention modules, so only the collector knows."""
+def _recorded() -> list[str]:
     from transformers.utils.output_capturing import _active_collector
 
-    return any([key.endswith("attentions") for key in _active_collector.get() or ()])
+    return [key for key in _active_collector.get() or ()]
+
+
+def records_attentions() -> bool:
+    """Some families keep `output_attentions` from their attention modules, so only the collector knows."""
+    return any([key.endswith("attentions") for key in _recorded()])
+
+
+def records_routers() -> bool:
+    return any([key.startswith("router") for key in _recorded()])
+
+
+def has_own_experts_code(experts: Any) -> bool:
+    """Whether the model has been told to run its experts by another implementation than transformers' plain ones."""
+    return experts.config._experts_implementation not in (None, "auto", "eager", "batched_mm", "grouped_mm")
 
 
 def hub_function(value: Any) -> Any:
@@ -83,6 +96,17 @@ def is_lora(module: nn.Module) -> bool:
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
+def is_parameter_lora(module: Any) -> bool:
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
+
+
+def stacked_factors(wrapper: Any, a: Tensor, b: Tensor) -> list[Tensor]:
+    """Two stacks whose product, expert by expert, is what such a wrapper adds to its parameter."""
+    count = wrapper.num_experts
+    a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+    return [b, a] if wrapper._did_swap_in_out_features else [a.mT, b.mT]
+
+
 def is_wrapper(module: Any) -> bool:
     """Whether it is one of peft's modules that hold a layer of the model and its adapters."""
     return from_peft(module) and (hasattr(type(module), "lora_variants") or type(module).__name__ in _WRAPPED)
@@ -101,7 +125,9 @@ def core_of(module: Any) -> Any:
 
 
 def base_of(layer: Any) -> Any:
-    return layer.base_layer if is_lora(layer) else layer
+    while is_lora(layer) or is_parameter_lora(layer):
+        layer = layer.base_layer
+    return layer
 
 
 def unwrapped(model: Any) -> Any:

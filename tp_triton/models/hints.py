@@ -17,6 +17,7 @@ MLPS = (
 )  # fmt: skip
 INNER_DROPOUTS = ("activation_dropout", "intermediate_dropout")  # modules between an MLP's layers
 EXPERT_LIST = re.compile(r"(?<!shared_)experts\.")  # one module for each would need an all-reduce for each
+ROUTERS = ("gate", "router")
 SHARED_EXPERTS, SHARED_EXPERT_GATE = ("shared_experts", "shared_expert", "shared_mlp"), "shared_expert_gate"
 
 PROJECTIONS = (
@@ -75,6 +76,12 @@ def activation_of(function: Any) -> str | None:
     if kind.__module__.startswith(("torch.", "transformers.")) and kind.__name__ in _ACTIVATIONS:
         return _ACTIVATIONS[kind.__name__]
     return function.__name__ if function in (F.gelu, F.relu, F.silu) else None
+
+
+def constants_of(module: nn.Module) -> dict[str, Any]:
+    """Its switches and its numbers."""
+    numbers = {key: value for key, value in vars(module).items() if type(value) in (int, float)}
+    return switches_of(module) | {key: value for key, value in numbers.items() if not key.startswith("_")}
 
 
 def switches_of(module: nn.Module) -> dict[str, Any]:

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from tp_triton.compute.fallback import activate
-from tp_triton.models import compat, hints, one_token, randomness, tracing
+from tp_triton.models import compat, experts, hints, one_token, randomness, tracing
 from tp_triton.models.attention import Projection, ready
 from tp_triton.models.linear import ModelDropout
 from tp_triton.models.mlp import FusedMLP
 from tp_triton.models.norms import FusedNorm
-from tp_triton.models.plan import MLP, Attention, Layer, find, join, part_of
+from tp_triton.models.plan import MLP, Attention, Layer, Mixture, find, join, part_of
 from tp_triton.models.replicated import Replicated
 from tp_triton.models.roles import Role, dense_class_of, overrides, role_of
 from tp_triton.models.surgery import Surgery
@@ -36,9 +36,11 @@ from tp_triton.ops import block, column, mlp, norm, pairs
 from tp_triton.ops.add_norm import add_norm
 from tp_triton.ops.checks import compute_dtype
 from tp_triton.ops.dropout import dropout
+from tp_triton.ops.experts import Settings as ExpertSettings
+from tp_triton.ops.experts import expert_block
 from tp_triton.ops.inputs import choose_together, compare_gradient, compare_inputs
 from tp_triton.ops.row import row
-from tp_triton.ops.tensors import Adapter, Linear, Norm
+from tp_triton.ops.tensors import Adapter, Adapters, Block, Linear, Norm
 from tp_triton.sharding import local
 
 # Recognising it
@@ -54,10 +56,11 @@ class _Branch(NamedTuple):
 
 
 def shape_of(
-    module: nn.Module, attention: tuple[str, Attention], mlp: tuple[str, MLP], norms: Collection[str]
+    module: nn.Module, attention: tuple[str, Attention], mlp: tuple[str, MLP | Mixture], norms: Collection[str]
 ) -> Layer | None:
     """The layer's attention and MLP are given by name, with their styles."""
     given = _own_arguments(module)
+    within, then = (mlp[1].dropout, mlp[1].then) if isinstance(mlp[1], MLP) else ((), ())
 
     def read(result: Any) -> Layer | None:
         terms = tracing.operands(result, operator.add)
@@ -73,8 +76,8 @@ def shape_of(
         if tracing.call(second.core)[0] is None or not _passes_arguments_on(module, first.core):
             return None
         inside, after = _attention_dropouts(module, *attention)
-        ends, rates = [], [*inside, *(join(mlp[0], key) for key in mlp[1].dropout)]
-        for names in ((*after, *first.dropouts), (*(join(mlp[0], key) for key in mlp[1].then), *second.dropouts)):
+        ends, rates = [], [*inside, *(join(mlp[0], key) for key in within)]
+        for names in ((*after, *first.dropouts), (*(join(mlp[0], key) for key in then), *second.dropouts)):
             single = len(names) == 1 and isinstance(find(module, names[0]), nn.Module)
             single = single and not ("." in names[0] and (first.after or second.after))  # it comes before that norm
             ends.append(names[0] if single else None)
@@ -137,28 +140,34 @@ class Names(NamedTuple):
 
     qkv: tuple[str, ...]  # none if attention reads its input in other ways too, and so projects it itself
     out: str
-    mlp: tuple[str, ...]  # the activated layer, the one that it gates if any, and the row layer
+    mlp: tuple[
+        str, ...
+    ]  # the activated layer, the one that it gates if any, and the row layer. Beside experts, the shared one's.
     norms: tuple[str, ...]
     head_norms: tuple[str, ...]
     called: tuple[str, ...]  # the prefixes of parts that attention still calls itself, so they may have any code
 
 
 def make_block(
-    surgery: Surgery, name: str, layer: Layer, attention: Attention, inner: MLP, in_stack: bool, is_last: bool
+    surgery: Surgery, name: str, layer: Layer, attention: Attention, inner: MLP | Mixture, in_stack: bool, is_last: bool
 ) -> None:
     """After its parts' styles and its norms. The layers `in_stack` can hand each other slices."""
     module = surgery.get(name)
     head_norms = [join(layer.attention, key) for key in attention.head_norms]
     reads_input = attention.gates or attention.latent or attention.others
+    routed, owner = None, layer.mlp  # of the MLP that the block computes
+    if isinstance(inner, Mixture):
+        routed, owner = experts.routed(surgery, join(name, layer.mlp), inner), join(owner, inner.shared or "")
+    fused = surgery.role(join(name, owner), FusedMLP)
     names = Names(
         () if reads_input else tuple(join(layer.attention, key) for key in attention.qkv),
         join(layer.attention, attention.out),
-        tuple(join(layer.mlp, key) for key in (inner.first, inner.up, inner.out) if key),
+        tuple(join(owner, key) for key in (fused.style.first, fused.style.up, fused.style.out) if key) if fused else (),
         layer.norms,
         tuple(key for key in head_norms if surgery.role(join(name, key), FusedNorm)),
         tuple(f"{join(layer.attention, key)}." for key in attention.others),
     )
-    unfit = None if join(name, layer.mlp) in surgery.fused else f"{layer.mlp} does not run as one op"
+    unfit = None if (routed if isinstance(inner, Mixture) else fused) else f"{layer.mlp} does not run as one op"
     scatters = surgery.options.sequence_parallel and in_stack
     if unfit and scatters:
         raise ValueError(f"sequence_parallel=True needs {name} to run as a block, but {unfit}")
@@ -169,6 +178,7 @@ def make_block(
         defaults={key: own[key].default for key in required if own[key].default is not Parameter.empty},
         switches={key: value for key, value in hints.switches_of(module).items() if isinstance(value, bool)},
         group=surgery.group, ranks=surgery.ranks, scatters=scatters and surgery.ranks > 1, is_last=is_last,
+        inner=owner if fused else None, routed=routed,
     )  # fmt: skip
     surgery.add(name, role, may_be_patched=True)
 
@@ -180,13 +190,16 @@ class Batch(NamedTuple):
     rows: int
     length: int
 
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
     def flattened(self, x: Tensor, ranks: int) -> Tensor:
-        x, extra = x.flatten(0, 1), -(self.rows * self.length) % ranks
+        x, extra = x.flatten(0, 1), -self.tokens % ranks
         return F.pad(x, (0, 0, 0, extra)) if extra else x
 
     def restored(self, x: Tensor) -> Tensor:
-        count = self.rows * self.length
-        return (x if x.shape[0] == count else x[:count]).unflatten(0, (self.rows, self.length))
+        return (x if x.shape[0] == self.tokens else x[: self.tokens]).unflatten(0, (self.rows, self.length))
 
 
 @dataclass(eq=False)
@@ -206,6 +219,8 @@ class BlockLayer(Role):
     ranks: int
     scatters: bool
     is_last: bool
+    inner: str | None  # the module that has the MLP's layers. Experts may have no shared one.
+    routed: experts.Routed | None
     kinds: dict[str, type] = field(default_factory=dict)  # of its modules, as `parallelize` left them
     decision: Decision = field(default_factory=Decision)
     decoding: one_token.OneToken = field(default_factory=one_token.OneToken)
@@ -234,7 +249,7 @@ class BlockLayer(Role):
             return self._sliced(y, batch) if gives_slice else y
         looked = compare_inputs(module, self.group, "a layer", {} if given_slice else {"the hidden states": x})
         # A step of decoding has too few tokens to be worth two more collectives.
-        if tp_batch is None and one_token.applies(x):
+        if tp_batch is None and one_token.applies(x) and not (self.routed and self._shows_experts(parts)):
             scale = float(getattr(module, self.shape.scale)) if self.shape.scale else None
             y = self.decoding.run(partial(self._run, module), parts, x, named, self.group, self.shape.attention, scale)
         elif tp_batch is None and not (self.scatters and batch.length > 1):
@@ -243,6 +258,11 @@ class BlockLayer(Role):
             y = self._run(module, parts, x if given_slice else self._sliced(x, batch), named, batch)
             y = y if gives_slice else self._gathered(y, batch)
         return compare_gradient(module, self.group, "a layer", y) if looked and not gives_slice else y
+
+    def _shows_experts(self, parts: dict[str, Any]) -> bool:
+        """Whether a module of the mixture has to be called, which a replay would not do."""
+        assert self.routed is not None
+        return compat.records_routers() or self.routed.obstacle(parts[self.shape.mlp]) is not None
 
     def is_patched(self, module: nn.Module) -> bool:
         return self.decision.about(module, self._decide)[1] is not None and patch_of(module) is not None
@@ -261,15 +281,21 @@ class BlockLayer(Role):
         for name in (*names.qkv, names.out, *names.mlp, *names.norms, *names.head_norms):
             if name not in parts:
                 return parts, f"{name} has been removed, or what held it has been replaced or wrapped"
-        found = []
+        bare: list[str] = []  # the parts that may have adapters on their parameters
+        found, router = [], ""
+        if self.routed is not None:
+            style = self.routed.style
+            bare = [join(self.shape.mlp, key) for key in (style.router, style.experts, style.gate) if key]
+            router = bare[0]
         for name, part in parts.items():
             if f"{name}.".startswith(names.called):
                 continue
-            called = (compat.RECORDING,) if name == self.shape.attention else ()
-            kind = self.kinds.get(name.removesuffix(".base_layer"))
+            own = name.replace(".base_layer", "")
+            called, kind = (compat.RECORDING,) if own in (self.shape.attention, router) else (), self.kinds.get(own)
+            is_adapter = compat.is_lora(part) or (compat.is_parameter_lora(part) and own in bare)
             if compat.is_lora(part) and (reason := _adapter_obstacle(name, part)):
                 return parts, reason
-            found.append(Part(name, part, () if kind is None or compat.is_lora(part) else (kind,), called=called))
+            found.append(Part(name, part, () if kind is None or is_adapter else (kind,), called=called))
         leader = parts[_base_name(parts, names.out)]
         if reason := obstacle(found, leader):
             return parts, reason
@@ -285,9 +311,10 @@ class BlockLayer(Role):
         for name, value in self.switches.items():
             if getattr(module, name) != value:
                 return f"{name} has changed"
-        inner = _role(parts[self.shape.mlp], FusedMLP)
-        if not inner.has_activation(parts[self.shape.mlp]):
-            return f"{self.shape.mlp}.{inner.style.activation} has been replaced"
+        if self.inner is not None and not (role := _role(parts[self.inner], FusedMLP)).has_activation(
+            parts[self.inner]
+        ):
+            return f"{self.inner}.{role.style.activation} has been replaced"
         return None
 
     def _run(
@@ -299,12 +326,21 @@ class BlockLayer(Role):
         normed, x = steps.open_branch(layer.attention_norm, x)
         attended = self._attend(steps, normed, named, scattered)
         del normed
-        activation = _role(parts[layer.mlp], FusedMLP).activation
+        activation = "silu" if self.inner is None else _role(parts[self.inner], FusedMLP).activation
         scale = float(getattr(module, layer.scale)) if layer.scale else 1.0
         # Under one name for all the layers, which turn their dropout or their adapters on and off together.
-        if fuses_unless("block", self._interruption(steps), "block", self.group):
+        kind = "block" if self.routed is None else "block of experts"
+        if fuses_unless(kind, self._interruption(steps), kind, self.group):
             later = (layer.mlp_norm, layer.after_attention, layer.after_mlp)
-            return steps.block((names.out, *names.mlp), later, activation, scale, x, attended)
+            given = (names.out, *names.mlp), later, activation, scale
+            if self.routed is None:
+                return block.block(x, attended, *steps.for_block(*given))
+            stacks, router, mixing = self.routed.arguments(parts[layer.mlp], attended)
+            weights, settings, adapters = steps.for_block(*given, [Linear(stacks.first), Linear(stacks.out)])
+            y, *logits = expert_block(x, attended, weights, stacks, router, ExpertSettings(settings, mixing), adapters)
+            for each in logits:  # without the padding of the last slice
+                self.routed.record(parts[layer.mlp], each if scattered is None else each[: scattered.tokens])
+            return y
 
         def closed(branch: Tensor, norm: str | None, dropout: str | None) -> Tensor:
             branch = steps.dropout(dropout, steps.norm(norm, branch))
@@ -312,8 +348,15 @@ class BlockLayer(Role):
 
         first = closed(steps.row(names.out, attended), layer.after_attention, layer.attention_dropout)
         normed, x = steps.open_branch(layer.mlp_norm, x, None if layer.parallel else first)
-        second = closed(steps.mlp(names.mlp, activation, normed), layer.after_mlp, layer.mlp_dropout)
+        inner = steps.mlp(names.mlp, activation, normed) if self.routed is None else self._mix(parts, normed, scattered)
+        second = closed(inner, layer.after_mlp, layer.mlp_dropout)
         return second + first + x if layer.parallel else second + x
+
+    def _mix(self, parts: dict[str, Any], normed: Tensor, scattered: Batch | None) -> Tensor:
+        """By the mixture's own code, on all the tokens."""
+        y = parts[self.shape.mlp](normed if scattered is None else self._gathered(normed, scattered))
+        y = y[0] if isinstance(y, tuple) else y
+        return y if scattered is None else self._sliced(y, scattered)
 
     def _interruption(self, steps: "_Steps") -> str | None:
         """What the block op cannot do, if the layer needs it."""
@@ -326,6 +369,8 @@ class BlockLayer(Role):
         reasons += [f"{name} has an adapter that is not fused" for name in (names.out, *names.mlp) if steps.apart(name)]
         kinds = [steps.norm_kind(name) for name in names.norms if name != layer.attention_norm]
         reasons += ["its norms differ in eps or in kind" for kind in kinds if kind != kinds[0]]
+        if len(reasons) == 0 and self.routed is not None:
+            return self.routed.obstacle(steps.parts[layer.mlp])
         return reasons[0] if reasons else None
 
     def _attend(self, steps: "_Steps", normed: Tensor, named: dict[str, Any], scattered: Batch | None) -> Tensor:
@@ -491,16 +536,24 @@ class _Steps:
         first, *up = shards[0].chunk(2, -1) if layers[0].packed else shards
         return self.row(names[-1], activate(first, activation) * up[0] if up else activate(first, activation))
 
-    def block(
-        self, linears: Sequence[str], norms: Sequence[Any], activation: str, scale: float, x: Tensor, attended: Tensor
-    ) -> Tensor:
-        """`linears` are `o_proj` and the MLP's. `norms` are the MLP's, and the two branches' or None."""
+    def for_block(
+        self, linears: Sequence[str], norms: Sequence[Any], activation: str, scale: float, stacks: Sequence[Linear] = ()
+    ) -> tuple[Block, block.Settings, Adapters | None]:
+        """`linears` are `o_proj` and any MLP's. `norms` are the MLP's, and the two branches' or None."""
         held, (eps, centre) = [Norm(*self.held[name]) if name else None for name in norms], self.norm_kind(norms[0])
         adapted = self._adapted(linears)
         given = arguments.for_block(
-            *self._linears(linears), held, activation, eps, centre, scale, scattered=self.scattered, adapted=adapted
+            *self._linears(linears),
+            held,
+            activation,
+            eps,
+            centre,
+            scale,
+            scattered=self.scattered,
+            adapted=adapted,
+            stacks=stacks,
         )
-        return block.block(x, attended, *given, arguments.adapters_of(adapted, self.group))
+        return *given, arguments.adapters_of(adapted, self.group)
 
     def _linears(self, names: Sequence[str]) -> tuple[list[Any], list[Linear]]:
         """The layers themselves, from inside any adapter, and their tensors."""

@@ -115,7 +115,9 @@ class OneToken:
         tables = [value for name, value in attributes if isinstance(value, dict) and _may_matter(name)]
         self.views = [*map(dict.values, (*owners, *tables)), *(value for _, value in attributes if type(value) is list)]
         self.parts, self.held, self.version = parts, self._now(), object()
-        found = (parameter for part in parts.values() for parameter in part._parameters.values())
+        found = (
+            parameter for part in parts.values() for parameter in (*part._parameters.values(), *part._buffers.values())
+        )
         self.parameters = list({id(each): each for each in found if each is not None}.values())
 
     def _now(self) -> list[Any]:
@@ -128,7 +130,7 @@ def _layout(x: Tensor) -> Any:
 
 def _may_matter(name: str) -> bool:
     """Of a module's dicts, such as an adapter's `scaling`."""
-    return name == "_parameters" or not name.startswith("_")
+    return name in ("_parameters", "_buffers") or not name.startswith("_")
 
 
 def _record_attention(group: str, x: Tensor, tp_stand_ins: Parts) -> tuple[Tensor]:

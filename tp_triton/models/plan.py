@@ -58,11 +58,12 @@ class Attention:
 
 @dataclass(frozen=True)
 class Mixture:
-    """A module that adds a shared expert's output to that of its experts, which then need only one sum."""
+    """A module that calls its experts, and adds any shared expert's output to theirs."""
 
     experts: str
-    shared: str
+    shared: str | None
     gate: str | None = None  # a layer whose sigmoid scales the shared expert
+    router: str | None = None  # if the module does no more than that, and a block can compute all of it
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Layer:
         y = h + scale * mlp_dropout(after_mlp(mlp(mlp_norm(h))))
 
     and hands its other arguments to attention under the same names. With a parallel residual, `mlp_norm` reads `x`.
-    Its attention and its MLP have styles of their own.
+    Its attention and its MLP, which may be a mixture of experts, have styles of their own.
     """
 
     attention_norm: str | None

@@ -14,7 +14,8 @@ from tp_triton.models.plan import MLP, Attention, Layer, Mixture, Style, join, p
 from tp_triton.models.roles import dense_class_of
 from tp_triton.models.tracing import arguments_of, attributes_read
 
-KINDS = ("vocabulary", "attention", "mlp", "experts", "mixture", "norm", "post-norm", "layer")  # each after its needs
+# Each comes after those that it needs.
+KINDS = ("vocabulary", "attention", "mlp", "experts", "mixture", "norm", "post-norm", "layer", "expert layer")
 _SHARDING = ("vocabulary", "attention", "mlp", "experts")
 
 
@@ -72,8 +73,10 @@ class _Alike:
         self.found: dict[Any, Any] = {}
 
     def read(self, module: nn.Module, what: Any, reading: Callable[[], Any]) -> Any:
+        mixes = "experts" in module._modules  # whose reading rests on its children's numbers too
         values = [(path, part_of(module, path[0])) for path in attributes_read(module)]
-        numbers = frozenset((path, value) for path, value in values if isinstance(value, int | float))
+        numbers: frozenset[Any] = frozenset((path, value) for path, value in values if isinstance(value, int | float))
+        numbers |= {pair for child in module.children() for pair in hints.constants_of(child).items() if mixes}
         shapes = tuple(parameter.shape for parameter in module.parameters())
         if (key := (what, outline_of(module, self.outlines), numbers, shapes)) not in self.found:
             self.found[key] = reading()
@@ -95,19 +98,34 @@ def parts_of(model: Any) -> list[Part]:
         inside = [(key, part) for key, _ in module.named_children() if (part := found.get(join(name, key)))]
         attentions = [(key, part.readings[0]) for key, part in inside if part.kind == "attention"]
         mlps = [(key, part.readings[0]) for key, part in inside if part.kind == "mlp" and part.is_traced]
-        if len(attentions) == len(mlps) == 1 and mlp.activation_in(module.get_submodule(mlps[0][0]), mlps[0][1]):
+        mlps += [(key, part.readings[0]) for key, part in inside if part.kind == "mixture"]
+        if len(attentions) == len(mlps) == 1 and _fuses(module.get_submodule(mlps[0][0]), mlps[0][1]):
             given = attentions[0], mlps[0], [key for key, part in inside if part.kind == "norm"]
             if shape := alike.read(module, repr(given), partial(layer.shape_of, module, *given)):
-                parts.append(Part("layer", name, [shape], outline_of(module, alike.outlines)))
+                kind = "expert layer" if isinstance(mlps[0][1], Mixture) else "layer"
+                parts.append(Part(kind, name, [shape], outline_of(module, alike.outlines)))
     for name, module, style in linear.vocabulary_of(model):
         parts.append(Part("vocabulary", name, [style], (dense_class_of(module),)))
     return sorted(parts, key=lambda part: KINDS.index(part.kind))
 
 
+def _fuses(module: nn.Module, style: MLP | Mixture) -> bool:
+    """Whether a block can compute it."""
+    if isinstance(style, MLP):
+        return mlp.activation_in(module, style) is not None
+    if not style.router or not style.shared:
+        return bool(style.router)
+    inner = mlp.style_of(shared := module.get_submodule(style.shared))
+    if inner is None or inner.inline or inner.dropout or inner.then or not (inner.up or inner.packed):
+        return False
+    layers = [compat.base_of(shared.get_submodule(key)) for key in (inner.first, inner.up, inner.out) if key]
+    return _fuses(shared, inner) and all(each.bias is None for each in layers)
+
+
 def _reading_of(module: nn.Module) -> tuple[str, Any] | None:
     if style := mlp.style_of(module):
         return "mlp", style
-    if list(module.parameters(recurse=False)) and experts.layout_of(module):
+    if list((core := compat.base_of(module)).parameters(recurse=False)) and experts.layout_of(core):
         return "experts", "experts"
     if mixture := experts.mixture_of(module):
         return "mixture", mixture
@@ -125,6 +143,8 @@ def compose(model: Any, parts: list[Part], kept: Mapping[str, int], logits: Logi
             recipe.norms[name] = reading
         elif isinstance(reading, Layer):
             cores = [join(name, key) in recipe.styles for key in (reading.attention, reading.mlp)]
+            if isinstance(inner := recipe.styles.get(join(name, reading.mlp)), Mixture) and inner.shared:
+                cores.append(join(join(name, reading.mlp), inner.shared) in recipe.styles)
             if all(cores) and all(join(name, key) in recipe.norms for key in reading.norms):
                 recipe.layers[name] = reading
         elif part.kind == "post-norm":

@@ -86,7 +86,7 @@ def _fuse(surgery: Surgery, model: str, recipe: Recipe) -> None:
     stack = [path for path in recipe.layers if path.rpartition(".")[0] == recipe.stack]
     for path, shape in recipe.layers.items():
         heads, inner = (recipe.styles[join(path, part)] for part in (shape.attention, shape.mlp))
-        assert isinstance(heads, Attention) and isinstance(inner, MLP)
+        assert isinstance(heads, Attention) and isinstance(inner, MLP | Mixture)
         layer.make_block(surgery, join(model, path), shape, heads, inner, path in stack, [path] == stack[-1:])
     if surgery.options.fused_loss and recipe.logits is not None:
         loss.fuse(surgery, model, recipe.logits)

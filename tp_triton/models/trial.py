@@ -88,6 +88,9 @@ class Baseline:
             for hook in hooks:
                 hook.remove()
         self._attempt(partial(self._add, "the attention weights", partial(_attentions, self.inputs)))
+        if hasattr(dense.config.get_text_config(), "output_router_logits"):
+            routed = partial(_step, "", {**self.inputs, "output_router_logits": True})
+            self._attempt(partial(self._add, "a step with the routers' logits", routed))
         if dense.can_generate():
             self._attempt(partial(self._add, "generate()", partial(_generate, self.inputs)))
         self._attempt(self._add_training)
@@ -164,7 +167,7 @@ class Baseline:
         return None
 
 
-def _step(name: str, given: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+def _step(name: str, given: dict[str, Any], model: Any) -> dict[str, Tensor]:
     return seeded_step(model.get_submodule(name), (), given)
 
 

@@ -103,14 +103,22 @@ def for_block(
     *settings: Any,
     scattered: bool | None = None,
     adapted: Sequence[Adapted | None] = (),
+    stacks: Sequence[Linear] = (),
 ) -> tuple[Block, block.Settings]:
-    """The layers are attention's output projection and the MLP's.
+    """The layers are attention's output projection and the MLP's. Experts with no shared one get an MLP of no width.
 
     `norms` are the tensors of the MLP's `Norm`, and of any at the end of each branch. `settings` are the block's own.
+    `stacks` are the weights of any experts.
     """
     middle: Norm = norms[0]
+    every = [*tensors, *stacks]
+    if len(layers) == 1:
+        weight, shared = tensors[0].weight, parallel_of(layers, scattered, every, adapted)
+        absent = MLP(Linear(weight.new_empty(0, weight.shape[0])), None, Linear(weight.new_empty(weight.shape[0], 0)))
+        shared = Parallel(shared.group, shared.ranks, [*shared.widths, 0], *shared[3:])
+        return Block(tensors[0], middle, absent, *norms[1:]), block.Settings(shared, *settings)
     weights = Block(tensors[0], middle, _mlp_weights(layers[1:], tensors[1:]), *norms[1:])
-    return weights, block.Settings(parallel_of([layers[0], layers[-1]], scattered, tensors, adapted), *settings)
+    return weights, block.Settings(parallel_of([layers[0], layers[-1]], scattered, every, adapted), *settings)
 
 
 def _mlp_weights(layers: Sequence[Any], tensors: Sequence[Linear]) -> MLP:
