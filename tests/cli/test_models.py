@@ -11,7 +11,7 @@ import torch
 import tp_triton as tp
 from tests.support import faults
 from tests.support.helpers import saved_bytes
-from tests.support.models import VOCAB, as_loaded, batch, build, save_dense, wait, with_tokenizer
+from tests.support.models import VOCAB, as_loaded, batch, build, save_dense, transformers, wait, with_tokenizer
 from tp_triton.cli import outcome
 from tp_triton.cli.check_model import check_model, in_float64
 from tp_triton.cli.main import main
@@ -53,6 +53,34 @@ def test_sizes_come_from_the_config_alone(family, sizes, tmp_path):
 def test_the_sizes_of_a_recognised_family(family, task, sizes, tmp_path):
     as_loaded(family, task).save_pretrained(tmp_path)
     assert model_sizes(str(tmp_path)) == sizes
+
+
+@pytest.mark.fallback
+@pytest.mark.parametrize("family", ["qwen2_moe", "mixtral", "qwen3_moe", "deepseek_v3", "glm4_moe", "gpt_oss"])
+def test_the_estimate_follows_what_a_layer_of_experts_holds_and_sends(mesh, family, tmp_path):
+    """As for other layers, it leaves out attention's biases, norms and sinks, which are small."""
+    found, sizes = [], dict(hidden_size=256, first_k_dense_replace=0, num_key_value_heads=4)
+    for layers in (1, 2):
+        model = tp.parallelize(build(family, num_hidden_layers=layers, **sizes), mesh)
+        with tp.explain() as trace:
+            model(**batch(rows=9)).loss.backward()
+        sent = sum(profiles.ring_bytes(*event[:2], 2) for event in trace.collectives)
+        found.append((sent, sum(local(p).nbytes for p in model.parameters())))
+    sent, weights = (more - fewer for fewer, more in zip(*found))
+    model.config.save_pretrained(folder := tmp_path / str(mesh.get_rank()))
+    shard = Shard(model_sizes(str(folder)), 2, torch.float32)
+    assert estimates.bytes_per_layer(shard, 63) == pytest.approx(sent, rel=0.01)
+    assert estimates.memory(shard, 63)["layer_weights"] == pytest.approx(weights, rel=0.005)
+
+
+@pytest.mark.parametrize("words", ["", "--sequence-parallel --lora-rank 8"])
+@pytest.mark.parametrize(
+    ("family", "layer"), [("deepseek_v3", "8 of 256 experts 2048"), ("mixtral", "2 of 8 experts 14336")]
+)
+def test_estimate_takes_a_real_mixture_of_experts(family, layer, words, tmp_path, capsys):
+    transformers.AutoConfig.for_model(family, num_hidden_layers=4).save_pretrained(tmp_path)
+    assert main(["estimate", "--model", str(tmp_path), *words.split()]) == 0
+    assert layer in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -99,9 +127,7 @@ def test_the_check_passes_on_a_folder_and_fails_on_a_wrong_layer(mesh, family, d
     assert report.get("text") == report.get("dense_text") and ("text" in report) == (family != "vit")
     assert max(report["weights"]["ranks"]) < 0.7 * report["weights"]["dense"]
 
-    with mock.patch.object(
-        block, "block", lambda x, attended, weights, settings: right(x, 2 * attended, weights, settings)
-    ):
+    with mock.patch.object(block, "block", lambda x, attended, *others: right(x, 2 * attended, *others)):
         report = check_model(str(tmp_path), mesh, dtype)
     assert not report["passed"] and not report["errors"]["logits"]["passed"]
 
@@ -180,6 +206,9 @@ def test_the_estimate_follows_what_a_layer_runs(mesh, family, options, tmp_path)
         *[(family, {}) for family in ("gpt2", "gpt_neox", "llama", "vit", "bert")],
         ("llama", SLICED | dict(fused_loss=True)),
         ("granite", dict(reduce_dtype=torch.bfloat16)),
+        ("qwen2_moe", {}),
+        ("gpt_oss", SLICED),
+        ("deepseek_v3", {}),
     ],
 )
 def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, options, tmp_path):
@@ -187,6 +216,8 @@ def test_the_tuner_finds_every_gemm_of_a_parallelized_model(mesh, family, option
     changes = dict(hidden_size=256, num_attention_heads=4, num_hidden_layers=1, vocab_size=1025)
     changes |= {"n_inner" if family == "gpt2" else "intermediate_size": 1536}
     changes |= dict(num_key_value_heads=2) if family == "llama" else {}
+    changes |= dict(intermediate_size=264) if family == "gpt_oss" else {}
+    changes |= dict(first_k_dense_replace=0, kv_lora_rank=136) if family == "deepseek_v3" else {}
     model = tp.parallelize(build(family, **changes), mesh, **options)
     model.config.save_pretrained(folder := tmp_path / str(mesh.get_rank()))
     inputs = batch(family, rows=16)  # 112 tokens, or 80 patches: training, and the same keys as 128

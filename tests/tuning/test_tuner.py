@@ -13,17 +13,18 @@ import torch
 import tp_triton as tp
 from tests.support.helpers import profile_of, randn
 from tests.support.ranks import DEVICE
+from tp_triton.cli import tune
 from tp_triton.cli import tune as command
 from tp_triton.cli.main import main
 from tp_triton.comm import machine
-from tp_triton.compute import race
+from tp_triton.compute import grouped_torch, race
 from tp_triton.compute.matmul import PLAIN, matmul
 from tp_triton.compute.operands import Gemm
 from tp_triton.kernels.config import Config, Problem
 from tp_triton.kernels.device import card_of
 from tp_triton.kernels.offline import CARDS
 from tp_triton.kernels.tilings import defaults
-from tp_triton.models.sizes import Sizes
+from tp_triton.models.sizes import ExpertSizes, Sizes
 from tp_triton.schedule import chunks as schedule
 from tp_triton.schedule import profiles, tables
 from tp_triton.tuning import trial, tuner
@@ -88,6 +89,32 @@ def test_an_adapted_gemm_is_judged_and_stored_under_a_key_of_its_own(cache, few)
     keys = tuner.problems(shard, [3], CARD, tables.known_profile(CARD, 1))
     (row,) = tuner.tune(shard, [3], DEVICE, last_is_fastest, skip=[key for key in keys if "gated+lora|" not in key])
     assert (row["rank"], row["timed"], row["rejected"]) == (32, 3, {})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_grouped_gemms_are_judged_and_then_run_as_tuned(cache, has_rival):
+    shard, right = Shard(LLAMA._replace(experts=ExpertSizes(2, 2)), 1, torch.bfloat16), trial.launch_grouped
+
+    def first_is_wrong(call, config, sms):
+        right(call, config, sms)
+        if config == FEW[0]:
+            call.out[-1] = 0
+
+    keys = tuner.problems(shard, [72], CARD, tables.known_profile(CARD, 1))
+    with (
+        mock.patch.object(tuner, "tilings", lambda *_: FEW[:2]),
+        mock.patch.object(trial, "launch_grouped", first_is_wrong),
+        mock.patch.object(grouped_torch, "_has_cutlass", lambda device: has_rival),
+    ):
+        rows = tuner.tune(shard, [72], DEVICE, last_is_fastest, skip=[key for key in keys if "groups" not in key])
+    assert {(row["tuned"], *row["rejected"], row["cublas_us"]) for row in rows} == {
+        (str(FEW[1]), str(FEW[0]), 100 if has_rival else None)
+    }
+    assert "in 2 groups" in tune.render({"device": "", "table": "", "stored": True, "gemms": rows})
+    with tp.explain() as trace:
+        shard.call("block", shard.inputs("block", 72, DEVICE), "", train=True)()
+    assert [gemm.config for gemm in trace.gemms if "groups" in gemm.problem.epilogue] == [FEW[1]] * 6
 
 
 def test_the_problems_include_those_of_ranks_that_add_no_residual():

@@ -9,6 +9,7 @@ from tp_triton.cli import text
 from tp_triton.cli.arguments import MAX_RANKS, MAX_TOKENS, add_sizes, add_transport, count, shard_of
 from tp_triton.kernels.barrier import MAX_RANKS as MAX_PEERS
 from tp_triton.kernels.config import cdiv
+from tp_triton.models.sizes import ExpertSizes, LatentSizes
 from tp_triton.schedule import cards, profiles, transports
 from tp_triton.schedule.cards import CARDS
 from tp_triton.schedule.profiles import LINKS, Profile
@@ -80,6 +81,8 @@ def run(arguments: Namespace) -> dict[str, Any]:
         warnings.append(f"{shard.sizes.heads} heads leave {idle} of the {shard.ranks} ranks idle in attention.")
     if shard.sizes.dropout and "block" in shard.layers():
         warnings.append("in training mode, dropout makes o_proj and the MLP two pipelines, which hide less than shown.")
+    if shard.sizes.experts:
+        warnings.append("the picks are taken to be spread evenly over the experts, and every layer to have experts.")
     if timed and card == "l40s":
         warnings.append(
             "the L40S machine that was timed is very slow beyond 2 ranks, and may be faulty: 1.4 GB/s on 8. "
@@ -95,7 +98,10 @@ def run(arguments: Namespace) -> dict[str, Any]:
         modelled["newer_nccl"] = {name: newer[name] for name in ("serial_ms", "overlapped_ms")}
     logits = {"logits": logits_bytes(shard, tokens, arguments.fused_loss)} if shard.sizes.vocab else {}
     return {
-        "sizes": shard.sizes._asdict(),
+        "sizes": {
+            name: own._asdict() if isinstance(own, ExpertSizes | LatentSizes) else own
+            for name, own in shard.sizes._asdict().items()
+        },
         "tokens": tokens,
         "tp": shard.ranks,
         "dtype": arguments.dtype,
@@ -164,8 +170,11 @@ def render(report: dict[str, Any]) -> str:
         nbytes = [text.size(row["memory_bytes"][name]) for name in ("layer_weights", "layer_saved")]
         gain = report["scaling"][0]["forward_ms"] / row["forward_ms"]
         scaling.append((row["tp"], *nbytes, f"{row['forward_ms']:.3g}", f"{gain:.2f}x"))
+    inner = f"intermediate {sizes['intermediate']}"
+    if experts := sizes["experts"]:
+        inner = f"{experts['top_k']} of {experts['number']} experts {sizes['intermediate']} wide"
     parts = [
-        f"Hidden {sizes['hidden']}, intermediate {sizes['intermediate']}, {sizes['heads']} heads, {report['tokens']} "
+        f"Hidden {sizes['hidden']}, {inner}, {sizes['heads']} heads, {report['tokens']} "
         f"tokens in {report['dtype']}, on {report['tp']} ranks\n{text.table(facts, '<<')}",
         f"Modelled, not measured: a layer without the attention core, forward first\n"
         f"({CARDS[report['card']].label} cards; {report['link']})\n" + text.table(times, "<<"),

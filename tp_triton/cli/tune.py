@@ -150,7 +150,7 @@ def render(report: dict[str, Any]) -> str:
     for row in report["gemms"]:
         shape = f"{row['m']} x {row['n']} x {row['k']}"
         epilogue = row["epilogue"] + (" (gate, up)" if row["ways"] > 1 else "")
-        times = [f"{row[name]:.1f}" for name in ("default_us", "tuned_us", "cublas_us")]
+        times = ["" if row[name] is None else f"{row[name]:.1f}" for name in ("default_us", "tuned_us", "cublas_us")]
         rows.append(
             (shape, row["layout"], epilogue, row["sms"], *times, "cuBLAS" if row["use_cublas"] else row["tuned"])
         )

@@ -122,9 +122,10 @@ def confirm_schedules(
 ) -> tuple[Profile, list[dict[str, Any]]]:
     """Races the model's best schedules. Returns `profile` with the winners added, and a row for each race."""
     rows, confirmed = [], dict(profile.confirmed)
+    layers = ("row", "block") if shard.sizes.experts else ("row", "mlp", shard.layers()[-1])
     with link_named(locate(mesh)[0]).under(profile):  # one communicator for all the races
         for count in tokens:
-            for layer in dict.fromkeys(("row", "mlp", shard.layers()[-1])) if count > schedule.TILE_ROWS else ():
+            for layer in dict.fromkeys(layers) if count > schedule.TILE_ROWS else ():
                 raced = []
                 for way in ways(shard.work(layer), count, profile):
                     work, machine = way.of(shard.work(layer), count, profile)

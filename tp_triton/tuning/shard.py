@@ -14,18 +14,20 @@ from tp_triton.comm.link import SilentLink
 from tp_triton.compute import backend
 from tp_triton.compute.operands import Gemm
 from tp_triton.kernels.config import SMALL_BATCH, cdiv
+from tp_triton.kernels.grouped import ALIGNMENT, Grouped, pads_width
 from tp_triton.models.sizes import Sizes
 from tp_triton.nn.heads import Heads
-from tp_triton.ops import block, column, flat, head_loss, mlp, row
+from tp_triton.ops import block, column, experts, flat, head_loss, mlp, routers, row
 from tp_triton.ops.parallel import Parallel
-from tp_triton.ops.tensors import MLP, Adapter, Adapters, Block, Linear, Norm
+from tp_triton.ops.tensors import MLP, Adapter, Adapters, Block, Experts, Linear, Norm, Router
 from tp_triton.schedule.profiles import Profile
-from tp_triton.schedule.work import Work
+from tp_triton.schedule.work import Mixture, Work
 from tp_triton.sharding import span
 from tp_triton.timer import Call
 
 # "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's, and "loss" adds its loss.
-LAYERS = ("column", "qkv", "head", "loss", "row", "mlp", "block")
+# Latent attention has "query" and "kv" in place of those. With experts, "mlp" is as wide as a token's picks together.
+LAYERS = ("column", "qkv", "query", "kv", "head", "loss", "row", "mlp", "block")
 TARGETS = ("q", "k", "v", "o", "gate", "up", "down")  # of LoRA. An MLP with no gate has only "up" and "down".
 
 
@@ -60,7 +62,15 @@ class Shard(NamedTuple):
     def layers(self) -> tuple[str, ...]:
         """Those of `LAYERS` that one transformer layer runs, while its branches have no dropout."""
         rest = ("block",) if self.sizes.residual == "pre-norm" else ("row", "mlp")
-        return "qkv" if self.sizes.fused_qkv else "column", *rest
+        return *self.projections(), *rest
+
+    def projections(self) -> tuple[str, ...]:
+        """Those of them that come before the attention core."""
+        return ("query", "kv") if self.sizes.latent else ("qkv" if self.sizes.fused_qkv else "column",)
+
+    def adapts_experts(self) -> bool:
+        """LoRA's factors are then added to the experts' weights, which get their gradients as if they were trained."""
+        return bool(self.sizes.experts and self.lora and {"gate", "up", "down"} & {*self.lora.targets})
 
     def widths(self, rank: int = 0) -> tuple[int, int, int]:
         """Of a rank's queries, its keys and its MLP. Rank 0's are those that a schedule goes by."""
@@ -73,21 +83,34 @@ class Shard(NamedTuple):
         """One of `LAYERS`."""
         (q, kv, inner), head = self.widths(rank), len(span(self.sizes.vocab, self.ranks, rank))
         columns = {"column": (q, kv, kv), "qkv": (q + 2 * kv,), "head": (head,), "loss": (head,)}
+        hidden, mixture, sizes = self.sizes.hidden, None, self.sizes
+        gated, itemsize = sizes.gated and layer in ("mlp", "block"), self.dtype.itemsize
+        if sizes.latent and layer in ("query", "kv"):
+            hidden, size = sizes.latent[:2] if layer == "query" else sizes.latent[2:4]
+            columns[layer] = (q // sizes.head_dim * size,)
+        if sizes.experts and layer == "block":
+            mixture, gated = Mixture(*sizes.experts[:2], inner), sizes.experts.shared > 0
+            inner = len(span(sizes.experts.shared, self.ranks, rank))
+        elif sizes.experts:
+            inner *= sizes.experts.top_k
         widths = (columns | {"row": (q,), "mlp": (inner,), "block": (q, inner)})[layer]
-        gated, itemsize = self.sizes.gated and layer in ("mlp", "block"), self.dtype.itemsize
         name = "column" if layer in columns else layer
         reduce_itemsize = (self.reduce_dtype or self.dtype).itemsize
-        scattered = self.sequence_parallel and layer not in ("head", "loss")  # a model's last layer gathers the tokens
-        work = Work(name, self.sizes.hidden, widths, self.ranks, gated, scattered, itemsize, reduce_itemsize)
+        # A model's last layer gathers the tokens, and so does latent attention.
+        scattered = self.sequence_parallel and layer not in ("head", "loss", "query", "kv")
+        work = Work(name, hidden, widths, self.ranks, gated, scattered, itemsize, reduce_itemsize, mixture=mixture)
         if self.lora is None:
             return work
         ranks = self._adapters(layer, self.lora)
-        return work._replace(frozen=True, adapters=ranks, dropout=self.lora.dropout and bool(ranks))
+        frozen = not (mixture and self.adapts_experts())
+        return work._replace(frozen=frozen, adapters=ranks, dropout=self.lora.dropout and bool(ranks))
 
     def _adapters(self, layer: str, lora: Lora) -> tuple[int, ...]:
         """As `Work` has them. One layer for Q, K and V has an adapter if any of the three is a target."""
         mlp = ["gate", "up", "down"] if self.sizes.gated else ["up", "down"]
         names = {"column": ["q", "k", "v"], "qkv": ["q k v"], "row": ["o"], "mlp": mlp, "block": ["o", *mlp]}
+        if self.sizes.experts and not self.sizes.experts.shared:
+            names["block"] = ["o", "", ""]
         ranks = tuple(lora.rank if {*name.split()} & {*lora.targets} else 0 for name in names.get(layer, ()))
         return ranks if any(ranks) else ()
 
@@ -112,7 +135,8 @@ class Shard(NamedTuple):
             weight = new(outputs, inputs, std=max(1, inputs) ** -0.5)
             if self._is_transposed(layer, place):
                 weight = weight.t().contiguous().t()
-            return Linear(weight, new(outputs) if self.sizes.bias else None)
+            is_shared_expert = work.mixture is not None and place > 0
+            return Linear(weight, new(outputs) if self.sizes.bias and not is_shared_expert else None)
 
         linears = [linear(place, *shape) for place, shape in enumerate(work.weights())]
         adapters = None
@@ -138,7 +162,19 @@ class Shard(NamedTuple):
             return mlp.Inputs(x, inner, adapters)
         norm = Norm(new(work.hidden), new(work.hidden) if self.sizes.norm == "layer" else None)
         after = [norm] * 2 * self.sizes.branch_norms
-        return block.Inputs(x, new(tokens, work.widths[0]), Block(linears[0], norm, inner, *after), adapters)
+        given = block.Inputs(x, new(tokens, work.widths[0]), Block(linears[0], norm, inner, *after), adapters)
+        if work.mixture is None or (kind := self.sizes.experts) is None:
+            return given
+        (count, _, width), hidden, order = work.mixture, work.hidden, -1 if kind.clamped else 1
+        if self.ranks > 1 and pads_width(tokens):
+            width = max(1, cdiv(width, ALIGNMENT)) * ALIGNMENT
+        shapes = (2 * width, hidden), (hidden, width)
+        stacks = [new(count, *shape[::order], std=max(1, shape[1]) ** -0.5) for shape in shapes]
+        biases = [new(count, shape[0]) for shape in shapes if kind.clamped]
+        gate = new(1, hidden, std=hidden**-0.5) if kind.shared_gate else None
+        return experts.Inputs(
+            given, Experts(*stacks, *biases), Router(new(count, hidden, std=hidden**-0.5), shared_gate=gate)
+        )
 
     def call(self, layer: str, inputs: Any, group: str, train: bool = False) -> Call:
         """A call of the layer's op on the link of `group`, forward and, if `train`, backward."""
@@ -146,13 +182,14 @@ class Shard(NamedTuple):
         chunks = None if layer == "loss" else self.chunks
         parallel = Parallel(group, self.ranks, list(work.widths), chunks, work.sequence_parallel, self.reduce_dtype)
         parallel, frozen = parallel._replace(frozen=work.frozen), []
+        own = inputs if work.mixture is None else inputs.block
         if work.adapters:
             rates = [0.1 if work.dropout else 0.0] * len(work.adapters)
-            parallel, frozen = parallel._replace(scales=[2.0] * len(rates), rates=rates), [inputs.adapters.seed]
-        if work.frozen:
-            frozen += flat.flatten(
-                tuple(part for part in inputs if isinstance(part, tuple) and type(part) is not Adapters)
-            )
+            parallel, frozen = parallel._replace(scales=[2.0] * len(rates), rates=rates), [own.adapters.seed]
+        if self.lora:
+            parts = [part for part in own if isinstance(part, tuple) and type(part) is not Adapters]
+            parts += [] if work.mixture is None else [inputs.router, inputs.experts[2 * self.adapts_experts() :]]
+            frozen += flat.flatten(tuple(parts))
         sharded = [column.SHARDED] * len(work.widths)
         ops: dict[str, tuple[Any, Any]] = {
             "column": (column.OP, column.Settings(parallel, sharded, sharded)),
@@ -165,19 +202,30 @@ class Shard(NamedTuple):
             ),
         }
         op, settings = ops.get(layer) or ops["column"]
+        if work.mixture is not None and (kind := self.sizes.experts) is not None:
+            form: Any = (1.702, 7.0, True, True, True) if kind.clamped else ()  # gpt-oss's
+            mixing = experts.Mixing(routers.stock(kind.top_k), kind.top_k, work.mixture.width, activation, *form)
+            op, settings = experts.OP, experts.Settings(settings, mixing)
         return partial(op.run_directly, inputs, settings, train, frozen)
 
-    def gemms(self, tokens: int, profile: Profile) -> list[Gemm]:
+    def gemms(self, tokens: int, profile: Profile) -> list[Gemm | Grouped]:
         """Every GEMM of the layers on any rank, on meta tensors: for inference and, past small batches, training."""
         absent = {
+            "column": self.sizes.latent is not None,
             "qkv": not self.sizes.fused_qkv,
+            "query": self.sizes.latent is None,
+            "kv": self.sizes.latent is None,
+            "mlp": self.sizes.experts is not None,
             "head": not self.sizes.vocab,
             "loss": not self.sizes.vocab or tokens <= SMALL_BATCH,
             "block": "block" not in self.layers(),
         }
         layers = [layer for layer in LAYERS if not absent.get(layer)]
         # Ranks differ in their widths, and in that the first one's GEMMs add the residual.
-        kinds = {(not rank, self.widths(rank), self.work("head", rank)): rank for rank in range(self.ranks)}
+        kinds = {
+            (not rank, self.widths(rank), self.work("block", rank), self.work("head", rank)): rank
+            for rank in range(self.ranks)
+        }
         with backend.dry_run() as calls:
             for rank, layer, train in product(kinds.values(), layers, {False, tokens > SMALL_BATCH}):
                 with unplugged(self.ranks, rank, profile) as group:

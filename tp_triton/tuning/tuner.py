@@ -8,10 +8,11 @@ import torch
 from tqdm import tqdm
 
 from tp_triton.comm import machine
-from tp_triton.compute.operands import arranged
+from tp_triton.compute.operands import Gemm, arranged
 from tp_triton.compute.race import cublas_wins
 from tp_triton.kernels.config import Card, Config
 from tp_triton.kernels.device import card_of
+from tp_triton.kernels.grouped import tilings
 from tp_triton.kernels.interpreter import INTERPRETED
 from tp_triton.schedule import tables
 from tp_triton.schedule.profiles import Profile
@@ -28,8 +29,9 @@ def problems(shard: Shard, tokens: Sequence[int], card: Card, profile: Profile) 
 
     A GEMM that runs both alone and beside a transfer has a key for each.
     """
-    gemms = [arranged(gemm, card) for count in tokens for gemm in shard.gemms(count, profile)]
-    gemms.sort(key=lambda gemm: (gemm.a.numel() * gemm.b.shape[1], -gemm.spare_sms))
+    found = [gemm for count in tokens for gemm in shard.gemms(count, profile)]
+    gemms = [arranged(gemm, card) if isinstance(gemm, Gemm) else gemm for gemm in found]
+    gemms.sort(key=lambda gemm: (gemm.a.numel() * gemm.b.shape[-1], -gemm.spare_sms))
     trials = [Trial(gemm, None, max(1, card.sms - gemm.spare_sms)) for gemm in gemms]
     return {tables.gemm_key(card, trial.problem, trial.sms): trial for trial in trials}
 
@@ -41,7 +43,7 @@ def check_memory(shard: Shard, tokens: Sequence[int], device: torch.device) -> N
     gemm = max(shard.gemms(max(tokens), machine.expected_profile(device, shard.ranks)), key=bytes_needed)
     if bytes_needed(gemm) > free:
         raise ValueError(
-            f"checking a {gemm.out.shape[0]} x {gemm.out.shape[1]} x {gemm.a.shape[1]} GEMM takes "
+            f"checking a {' x '.join(map(str, gemm.problem[:3]))} GEMM takes "
             f"{bytes_needed(gemm) / 2**30:.1f} GiB, and {card.name} has {free / 2**30:.1f} GiB free: "
             "tune for fewer tokens or more ranks"
         )
@@ -49,9 +51,11 @@ def check_memory(shard: Shard, tokens: Sequence[int], device: torch.device) -> N
 
 def prepare(todo: dict[str, Trial], card: Card) -> dict[str, dict[Config, str | None]]:
     """Each GEMM's candidates, compiled, with the compiler's reason against each that it refuses."""
-    rejected: dict[str, dict[Config, str | None]] = {
-        key: dict.fromkeys(candidates(trial.problem, card, trial.sms)) for key, trial in todo.items()
-    }
+    rejected: dict[str, dict[Config, str | None]] = {}
+    for key, (gemm, _, sms) in todo.items():
+        rejected[key] = dict.fromkeys(
+            candidates(gemm.problem, card, sms) if isinstance(gemm, Gemm) else tilings(gemm, card)
+        )
     if todo and not INTERPRETED:
         jobs = [(key, config) for key in todo for config in rejected[key]]
         reasons = compile_all([todo[key]._replace(config=config) for key, config in jobs], card)
@@ -106,8 +110,8 @@ def _search(trial: Trial, rejected: dict[Config, str | None], timer: Timer) -> t
     default = next(iter(times))
     leaders = dict.fromkeys([default, *sorted(times, key=times.__getitem__)[:_FINALISTS]])
     final = {config: timer(trial._replace(config=config)) for config in leaders}
-    best, cublas_us = min(final, key=final.__getitem__), timer(trial)
-    use_cublas = cublas_wins(final[best], cublas_us, card_of(trial.gemm.a.device), trial.sms)
+    best, cublas_us = min(final, key=final.__getitem__), timer(trial) if trial.has_rival else None
+    use_cublas = cublas_us is not None and cublas_wins(final[best], cublas_us, card_of(trial.gemm.a.device), trial.sms)
     row = {
         **trial.problem._asdict(),
         "sms": trial.sms,
