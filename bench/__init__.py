@@ -1,1 +1,1 @@
-"""The benchmarks. Each runs by itself and prints its table: see docs/benchmarks.md."""
+"""The benchmarks. Each runs by itself and prints its table: see docs/contributing.md."""

@@ -22,7 +22,7 @@ from tp_triton.schedule.profiles import Curve, Profile
 RANKS, OPS = (2, 4, 8), ("all_reduce", "all_gather", "reduce_scatter")
 SIZES = (2**12, 2**16, 2**18, *(2**power for power in range(20, 30)))  # that a curve keeps
 LEAST_BYTES, LINK_TARGET = 2**23, 0.10  # the worst error of an all-reduce from that size up
-LEAST_ROWS, GEMM_TARGET = 65, 0.15  # the median error of a GEMM
+LEAST_ROWS = 65  # of the GEMMs that are judged
 
 Links = dict[tuple[str, int, str], dict[int, float]]  # microseconds by card, ranks and collective, and then by bytes
 Gemms = dict[str, np.ndarray]  # by card, a row of m, n, k and microseconds for each product
@@ -138,9 +138,6 @@ def module(links: Links, gemms: Gemms) -> str:
 
 
 def error_tables(links: Links, gemms: Gemms) -> Iterator[str]:
-    def judged(error: float, target: float) -> str:
-        return f"{error:.1%}: {'met' if error <= target else 'missed'}"
-
     link_rows, gemm_rows = [], []
     for card in CARDS:
         own, held_out, halves = [], [], []
@@ -150,11 +147,11 @@ def error_tables(links: Links, gemms: Gemms) -> Iterator[str]:
             own += link_errors(times, profile)
             held_out.append(held_out_link_errors(times))
             halves += [error for op, half in zip(OPS[1:], both) for error in link_errors(half, profile, op)]
-        worst = (judged(max(errors), LINK_TARGET) for errors in (own, *held_out))
+        worst = (f"{max(errors):.1%}" for errors in (own, *held_out))
         link_rows.append((card, *worst, f"{np.median(np.concatenate(held_out)):.1%}", f"{max(halves):.1%}"))
         profile = _card(card, *rates(card, gemms[card]))
         errors, unseen = gemm_errors(gemms[card], profile), held_out_gemm_errors(card, gemms[card])
-        medians = (judged(float(np.median(each)), GEMM_TARGET) for each in (errors, unseen))
+        medians = (f"{np.median(each):.1%}" for each in (errors, unseen))
         few_rows = np.median(gemm_errors(gemms[card][gemms[card][:, 0] <= 1024], profile))
         fitted = f"{profile.tflops:.0f}", f"{profile.memory_gbps:.0f}"
         gemm_rows.append((card, *fitted, len(errors), *medians, f"{few_rows:.1%}", f"{np.quantile(errors, 0.9):.1%}"))

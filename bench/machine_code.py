@@ -18,6 +18,7 @@ from tp_triton.kernels.offline import CARDS, Launch, compiling_for
 from tp_triton.kernels.tilings import defaults
 from tp_triton.trace import GemmChoice
 
+_GEMMS = ("gemm", "grouped", "grouped_gradient")
 _COUNTED = ("HGMMA", "UTCHMMA", "HMMA", "UTMALDG", "UTMASTG", "LDGSTS", "MUFU", "LDGMC")
 
 
@@ -31,7 +32,7 @@ def compile_cases(card: Card, names: Iterable[str]) -> Iterator[tuple[Row, bytes
             cases[name]()
         choices = iter(trace.gemms)
         for number, launch in enumerate(launched):
-            choice = next(choices) if launch.metadata.name == "gemm" else None
+            choice = next(choices) if launch.metadata.name in _GEMMS else None
             if launch.metadata.hash not in seen:
                 seen.add(launch.metadata.hash)
                 row = {"suite": "machine-code", "case": name, "file": f"{name}.{number}.{launch.metadata.name}.cubin"}
@@ -44,9 +45,16 @@ def _describe(launch: Launch, choice: GemmChoice | None, card: Card, case: str) 
     faults = gates()
     if kernel == "exchange" and card.capability == 90:
         faults += code.peer_faults(multicast="multimem" in case)
+    if kernel == "combine" and "gpt-oss" not in case:  # its biases take narrow loads of each pick's expert and weight
+        faults += code.pass_faults()
     if kernel == "finish" and case.startswith(("epilogue-pass", "elementwise")):
         faults += code.pass_faults()
-    if choice:
+    if choice and kernel != "gemm":
+        p = choice.problem
+        kernel += f" {p.layout} {p.epilogue}"
+        if p.itemsize == 2 and p.aligned:
+            faults += code.gathering_faults(card.capability == 90, bool(choice.config and choice.config.block_m >= 64))
+    elif choice:
         p = choice.problem
         kernel += f" {p.layout} {p.epilogue}" + ("+gated" if p.ways > 1 else "")
         kernel += (f"+{len(p.widths)} outputs" if p.widths else "") + (f"+{len(p.depths)} terms" if p.depths else "")

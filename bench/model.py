@@ -1,5 +1,6 @@
 """A few layers of Llama 3 8B and 70B with the head: time and peak memory of prefill, decoding, training and LoRA.
 
+It also times a training step of a few layers of Mixtral.
 Under torchrun it runs beside transformers' own tensor parallelism, eager and compiled. Alone on a GPU, it runs as the
 first of 8 ranks over the emulated link. Without a GPU for each rank it is a dry run at tiny sizes, on gloo.
 """

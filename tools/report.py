@@ -142,7 +142,7 @@ def cards(folder: Path, page: Path) -> Iterator[str]:
 
 
 def peer(folder: Path, page: Path) -> Iterator[str]:
-    nccl, (_, hidden, inner, ranks, activation, _, heads, _) = profiles.preset("nvlink", HEADLINE.ranks), HEADLINE
+    nccl, (_, hidden, inner, ranks, activation, _, heads, *_) = profiles.preset("nvlink", HEADLINE.ranks), HEADLINE
     sizes = Sizes(hidden, inner, heads, heads, hidden // heads, 1, 0, activation, False, True, "layer")
     shard, gains = Shard(sizes, ranks, torch.bfloat16), defaultdict(list)
     ours = transports.in_use(nccl, "peer", transports.DEFAULT_MIB << 20, multicast=True)
@@ -195,6 +195,7 @@ def traffic(folder: Path, page: Path) -> Iterator[str]:
 
     for document in _documents(folder / _FOLDERS["layer-traffic"], results.MODELS):
         passes, steps = ([row for row in document["rows"] if key in row] for key in ("dtensor", "modelled_ms"))
+        mixtures, steps = [row for row in steps if "unfused" in row], [row for row in steps if "unfused" not in row]
         yield _origin("Counted on", document)
         yield results.table(
             ("Llama 3 8B, 2 ranks", "our launches", "PyTorch's", "our GiB", "PyTorch's GiB"),
@@ -206,6 +207,15 @@ def traffic(folder: Path, page: Path) -> Iterator[str]:
             counts = len(names), names.count("all_reduce"), gib(row["ours"])
             lines.append((row["case"], *counts, f"{row['modelled_ms']:.1f}"))
         yield results.table(("Llama 3 70B, 8 ranks", "launches", "all-reduces", "GiB", "modelled ms"), lines)
+        ways = ("transformers' code", "unfused", "unfused_ms"), ("a block", "ours", "modelled_ms")
+        yield results.table(
+            ("mixture", "experts as", "launches", "GiB", "modelled ms"),
+            (
+                (f"{row['case']}, {row['ranks']} ranks", way, len(row[key]), gib(row[key]), f"{row[ms]:.1f}")
+                for row in mixtures
+                for way, key, ms in ways
+            ),
+        )
 
 
 def compiler(folder: Path, page: Path) -> Iterator[str]:

@@ -13,6 +13,7 @@ from tp_triton.compute.matmul import PLAIN
 from tp_triton.compute.operands import Gemm
 from tp_triton.kernels.config import SMALL_BATCH, cdiv
 from tp_triton.kernels.device import card_of
+from tp_triton.kernels.grouped import Grouped
 from tp_triton.models.sizes import Sizes
 from tp_triton.schedule import tables
 from tp_triton.schedule.profiles import Profile
@@ -25,7 +26,7 @@ from tp_triton.tuning.trial import WRONG
 class _Alone(Shard):
     """A shard with no link. The `gemm` suite also times fc1's product without its activation, which no layer runs."""
 
-    def gemms(self, tokens: int, profile: Profile) -> list[Gemm]:
+    def gemms(self, tokens: int, profile: Profile) -> list[Gemm | Grouped]:
         hidden, width = self.sizes.hidden, self.sizes.intermediate
         bare = Gemm(meta(tokens, hidden), meta(width, hidden).T, meta(tokens, width), PLAIN, None, 0)
         return super().gemms(tokens, profile) + ([bare] if tokens > SMALL_BATCH else [])

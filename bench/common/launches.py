@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.common.link import imaginary_peers
-from bench.common.shapes import HEADLINE, LLAMA_8B, LLAMA_70B, Shape
+from bench.common.shapes import HEADLINE, LLAMA_8B, LLAMA_70B, MIXTRAL, QWEN3_30B, Shape
 from tp_triton.compute.backend import TRITON
 from tp_triton.kernels import exchange
 from tp_triton.kernels.activation import ACTIVATIONS
@@ -15,7 +16,7 @@ from tp_triton.kernels.config import cdiv
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import launch_finish
 from tp_triton.kernels.lora import Mask
-from tp_triton.models.sizes import Sizes
+from tp_triton.models.sizes import ExpertSizes, Sizes
 from tp_triton.tuning.shard import Lora, Shard
 
 
@@ -65,6 +66,13 @@ def _run_adapted(layers: tuple[str, ...], tokens: int, lora: Lora, train: bool) 
     shard = Shard(sizes, 1, torch.bfloat16, lora=lora)
     for layer in layers:
         shard.call(layer, shard.inputs(layer, tokens, "meta"), "", train)()
+
+
+def _run_experts(shape: Shape, tokens: int, train: bool, clamped: bool = False, dtype: Any = torch.bfloat16) -> None:
+    kind = ExpertSizes(shape.experts, shape.top_k, clamped=clamped)
+    sizes = Sizes(shape.hidden, shape.width, 4, 4, 128, 1, 0, "silu", True, clamped, "rms", experts=kind)
+    shard = Shard(sizes, 1, dtype)
+    shard.call("block", shard.inputs("block", tokens, "meta"), "", train)()
 
 
 def _run_masked() -> None:
@@ -123,6 +131,7 @@ def cases() -> dict[str, Callable[[], None]]:
         for tokens in (1, 64, 256, 384, 512):  # small batches, and the narrower tiles that short chunks get
             found[f"{kind}{base.activation}-{tokens}-tokens"] = partial(mlp, base, tokens, False)
         found[f"{kind}block"] = partial(run, "block", base, 8192, True)
+    gpt_oss = Shape("gpt-oss-120b", 2880, 2880, 8, "silu", True, experts=128, top_k=4)
     return found | {
         "gated-gelu-biased": partial(mlp, LLAMA_70B._replace(activation="gelu"), 8192, True, bias=True),
         "gated-silu-biased": partial(mlp, LLAMA_70B, 8192, True, bias=True),
@@ -147,4 +156,11 @@ def cases() -> dict[str, Callable[[], None]]:
         "lora": partial(_run_adapted, ("column", "mlp"), 8192, Lora(16), True),
         "lora-384-tokens": partial(_run_adapted, ("mlp",), 384, Lora(16, ("gate", "up")), False),
         "lora-dropout": _run_masked,
+        "experts-mixtral": partial(_run_experts, MIXTRAL, 8192, True),
+        "experts-qwen3": partial(_run_experts, QWEN3_30B, 8192, True),
+        "experts-qwen3-512-tokens": partial(_run_experts, QWEN3_30B, 512, True),
+        "experts-qwen3-1-token": partial(_run_experts, QWEN3_30B, 1, False),
+        "experts-gpt-oss": partial(_run_experts, gpt_oss, 8192, True, clamped=True),
+        "experts-odd-width": partial(_run_experts, MIXTRAL._replace(ranks=3), 64, True),
+        "experts-fp32": partial(_run_experts, MIXTRAL, 8192, True, dtype=torch.float32),
     }

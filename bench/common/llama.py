@@ -1,4 +1,4 @@
-"""A few layers of a Llama with its head, as transformers builds it, and other ways than ours to shard it."""
+"""A few layers of a Llama or a mixture of experts, as transformers builds them, and other ways to shard them."""
 
 import copy
 from typing import Any
@@ -17,7 +17,14 @@ from tp_triton.ops import pairs
 def dense(shape: Shape, layers: int, vocab: int, device: torch.device | str, dtype: torch.dtype) -> Any:
     """Seeded, so that every rank has the same."""
     transformers = import_transformers()
-    config = transformers.LlamaConfig(
+    family, more = "llama", dict[str, Any]()
+    if shape.experts:
+        family, more = "mixtral", dict(num_local_experts=shape.experts, num_experts_per_tok=shape.top_k)
+    if shape.experts and shape.head_dim:
+        family = "qwen3_moe"
+        more |= dict(moe_intermediate_size=shape.intermediate, head_dim=shape.head_dim, norm_topk_prob=True)
+    config = transformers.AutoConfig.for_model(
+        family, **more,
         vocab_size=vocab, hidden_size=shape.hidden, intermediate_size=shape.intermediate, num_hidden_layers=layers,
         num_attention_heads=shape.heads, num_key_value_heads=shape.kv_heads, max_position_embeddings=8192,
         rope_parameters={"rope_type": "default", "rope_theta": ROPE_THETA},
@@ -95,8 +102,12 @@ def by_hand(model: Any, mesh: DeviceMesh) -> Any:
         elif isinstance(module, nn.Linear):
             own = module.weight.detach().chunk(ranks, int(row))[rank].clone()
             module.weight = nn.Parameter(own, module.weight.requires_grad)
-        if name.endswith(("o_proj", "down_proj", "lm_head")):
-            module.register_forward_hook(reduce if row else gather)
+        elif name.endswith("experts"):
+            halves = module.gate_up_proj.detach().unflatten(1, (2, -1)).chunk(ranks, 2)[rank]
+            module.gate_up_proj = nn.Parameter(halves.flatten(1, 2).clone())
+            module.down_proj = nn.Parameter(module.down_proj.detach().chunk(ranks, 2)[rank].clone())
+        if name.endswith(("o_proj", "down_proj", "experts", "lm_head")):
+            module.register_forward_hook(gather if name.endswith("lm_head") else reduce)
         if name.endswith(("self_attn", "mlp", "lm_head")):
             module.register_forward_pre_hook(enter, with_kwargs=True)
     return model

@@ -63,6 +63,19 @@ class Code(NamedTuple):
         }
         return [fault for fault, found in broken.items() if found]
 
+    def gathering_faults(self, hopper: bool, wide: bool) -> list[str]:
+        """Of a grouped GEMM. TMA cannot gather rows, so its operands should come by asynchronous copies of 16 bytes.
+
+        A tile is `wide` from 64 rows up. In a shorter one, a thread has under 16 bytes to store.
+        """
+        kinds = {text.split()[0] for text in self.instructions}
+        broken = {
+            "no wgmma": hopper and wide and not self.opcodes()["HGMMA"],
+            "no asynchronous 16-byte loads": not any(re.match(r"LDGSTS.*\.128", kind) for kind in kinds),
+            "no 16-byte stores": wide and not any(re.match(r"STG.*\.128", kind) for kind in kinds),
+        }
+        return [fault for fault, found in broken.items() if found]
+
     def pass_faults(self) -> list[str]:
         """Of `gemm.finish` on large matrices, which memory bounds. It may store two rows of column sums as scalars."""
         accesses = Counter(text.split()[0] for text in self.instructions if text.startswith(("LDG", "STG")))

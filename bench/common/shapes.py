@@ -14,6 +14,9 @@ class Shape(NamedTuple):
     gated: bool = False  # Llama's layer: a gated MLP, RMSNorm, rotary positions and no biases
     heads: int = 0  # with any, it is also measured as a whole block
     kv_heads: int = 0  # where there are fewer
+    experts: int = 0  # each is `intermediate` wide
+    top_k: int = 0
+    head_dim: int = 0  # where it is not the hidden size over the heads, as in Qwen3, which also normalises each head
 
     @property
     def width(self) -> int:
@@ -30,10 +33,12 @@ class Shape(NamedTuple):
 
 
 ROPE_THETA = 5e5
-LORA_RANK, LORA_TRAINING = 16, "LoRA training step"
+LORA_RANK, LORA_TRAINING, EXPERT_TRAINING = 16, "LoRA training step", "experts' training step"
 HEADLINE = Shape("headline", 8192, 32768, 8, "gelu", heads=64)
 LLAMA_70B = Shape("Llama 3 70B", 8192, 28672, 8, "silu", gated=True, heads=64, kv_heads=8)
 LLAMA_8B = Shape("Llama 3 8B", 4096, 14336, 4, "silu", gated=True, heads=32, kv_heads=8)
+MIXTRAL = Shape("Mixtral 8x7B", 4096, 14336, 8, "silu", True, 32, 8, experts=8, top_k=2)
+QWEN3_30B = Shape("Qwen3-30B-A3B", 2048, 768, 4, "silu", True, 32, 4, experts=128, top_k=8, head_dim=128)
 
 
 class LayerCall(NamedTuple):
@@ -55,7 +60,7 @@ class ModelCall(NamedTuple):
     """What a row of a model suite times."""
 
     shape: Shape
-    step: str  # "prefill", "training step", "decode step" or `LORA_TRAINING`
+    step: str  # "prefill", "training step", "decode step", `LORA_TRAINING` or `EXPERT_TRAINING`
     tokens: int  # that the step computes. A decode step has that many sequences.
 
     @property
@@ -72,13 +77,15 @@ class Sizes(NamedTuple):
     model_layers: int  # the rest are for the whole models
     vocab: int
     sequence: int
+    mixture: Shape
 
     def model_calls(self) -> list[ModelCall]:
-        """Of the Llamas, each on as many ranks as the first shape."""
+        """Of the Llamas, each on as many ranks as the first shape, and of the mixture of experts."""
         llamas = [shape._replace(ranks=self.shapes[0].ranks) for shape in self.shapes if shape.gated]
         steps = {"prefill": self.tokens[0], "training step": self.tokens[0], "decode step": self.decode_tokens[0]}
         steps[LORA_TRAINING] = self.tokens[0]
-        return [ModelCall(shape, step, tokens) for shape in llamas for step, tokens in steps.items()]
+        calls = [ModelCall(shape, step, tokens) for shape in llamas for step, tokens in steps.items()]
+        return [*calls, ModelCall(self.mixture, EXPERT_TRAINING, self.tokens[0])]
 
     def token_counts(self) -> list[int]:
         return list(dict.fromkeys((*self.tokens, *self.overlap_tokens, *self.decode_tokens)))
@@ -114,6 +121,7 @@ FULL = Sizes(
     model_layers=4,
     vocab=128256,
     sequence=2048,
+    mixture=MIXTRAL,
 )
 TINY = Sizes(
     (Shape("tiny", 32, 128, 8, "gelu_tanh"), Shape("tiny gated", 32, 128, 8, "silu", True, 16, 8)),
@@ -124,4 +132,6 @@ TINY = Sizes(
     model_layers=1,
     vocab=64,
     sequence=36,
+    # Every token picks both experts. Among so few tokens, one near tie that rounding flips would decide the check.
+    mixture=Shape("tiny", 32, 128, 8, "silu", True, 16, 8, experts=2, top_k=2),
 )

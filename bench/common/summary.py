@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from bench.common import results
 from bench.common.results import Row, failed
-from bench.common.shapes import FULL, HEADLINE, LORA_TRAINING
+from bench.common.shapes import EXPERT_TRAINING, FULL, HEADLINE, LORA_TRAINING
 
 
 def speedup(row: Row, peer: str | None = None) -> float:
@@ -36,10 +36,11 @@ def _headline(layer: str) -> Callable[[Row], bool]:
 def model_targets(suite: str) -> tuple[Target, ...]:
     """`suite` is "model" or "model-emulated"."""
     where = "real ranks: over transformers' own" if suite == "model" else "emulated link: over plain PyTorch's"
-    cases = sum(call.tokens == 8192 and call.step != LORA_TRAINING for call in FULL.model_calls())
+    others = (LORA_TRAINING, EXPERT_TRAINING)
+    cases = sum(call.tokens == 8192 and call.step not in others for call in FULL.model_calls())
 
     def covers(row: Row) -> bool:
-        return (row["tokens"], row.get("ranks", 8)) == (8192, 8) and not row["case"].endswith(LORA_TRAINING)
+        return (row["tokens"], row.get("ranks", 8)) == (8192, 8) and not row["case"].endswith(others)
 
     return tuple(
         Target(suite, f"{where} TP, {how}, at 8192 tokens on 8 ranks", least, cases, covers, peer=peer)

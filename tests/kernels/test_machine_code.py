@@ -59,7 +59,16 @@ def test_sm90_kernels_pass_the_gates_and_are_those_whose_figures_are_published(t
     assert by_tma >= {"gemm NT none+3 outputs", "gemm NN none+3 terms", "gemm NN none+2 terms"}
     with_lora = ("NT none+3 outputs", "NT silu+save+gated", "NT none", "NN dsilu+gated", "NN none+3 terms")
     assert by_tma >= {f"gemm {name}+lora" for name in with_lora}
-    assert {"pack", "masked"} <= {row["kernel"] for row in rows}
+    by_wgmma = {row["kernel"] for row in rows if {"HGMMA", "LDGSTS"} <= set(row["opcodes"])}
+    grouped = (
+        "grouped NT silu+save",
+        "grouped NT none",
+        "grouped NN dsilu",
+        "grouped NN none",
+        "grouped_gradient TN none",
+    )
+    assert by_wgmma >= {f"{name} in {count} groups" for name in grouped for count in (8, 128)}
+    assert {"pack", "masked", "sort", "combine"} <= {row["kernel"] for row in rows}
     others = {"finish", "norm", "norm_backward", "norm_sums", "dropout", "rotary", "loss_statistics", "loss_gradient"}
     assert others | {"rotary_tables"} <= {row["kernel"] for row in rows}
     assert ["LDGMC" in row["opcodes"] for row in rows if row["kernel"] == "exchange"] == [True] * 3 + [False] * 3
@@ -93,8 +102,9 @@ def test_each_gate_of_the_peer_kernel_can_fail(compiler):
 def test_other_cards_take_their_first_configuration_and_pass_their_gates(compiler, arch):
     gated = "gated-silu-training" if arch in ("sm80", "sm89") else "gated-silu-inference"
     peer = ["peer-multimem", "peer-loads-and-stores"] * (arch in ("sm80", "sm100"))
+    experts = ["experts-mixtral"] * (arch in ("sm80", "sm89"))
     rows = compiler(
-        rows_for, CARDS[arch], ["gelu-training", gated, *["gated-silu-64-tokens"] * (arch != "sm89"), *peer]
+        rows_for, CARDS[arch], ["gelu-training", gated, *experts, *["gated-silu-64-tokens"] * (arch != "sm89"), *peer]
     )
     assert len(rows) >= 8
     assert [row for row in rows if row["faults"] or row["shared_bytes"] > CARDS[arch].shared_memory] == []
@@ -264,6 +274,8 @@ def careless_faults(fault):
 
 
 def test_the_gates_can_fail(compiler):
+    gathering = compiler(code_of, "elementwise").gathering_faults(hopper=True, wide=False)
+    assert gathering == ["no asynchronous 16-byte loads"]
     everywhere = ["no TMA load", "a minimum or maximum that drops NaN"]
     assert compiler(careless_faults, "none") == everywhere
     assert compiler(careless_faults, "spills") == ["spills", "serialised wgmma", *everywhere]

@@ -55,6 +55,17 @@ def test_an_adapted_layers_step_meets_its_targets():
     assert [name for name, nbytes in lora["ours"] if not name.startswith(ours) and nbytes >= full_width] == ["add"]
 
 
+@pytest.mark.long
+def test_a_layer_of_experts_never_waits_for_the_device_and_has_no_pass_over_all_the_picks_but_its_kernels():
+    """Meta tensors have no values to wait for."""
+    mixtral, qwen = rows = layer_traffic.measure_experts()
+    for row, picks in zip(rows, (2 * 8192 * 1792 * 2, 8 * 8192 * 192 * 2)):
+        narrow = [name for name, nbytes in row["ours"] if nbytes > picks and name.startswith(("silu", "mul", "index"))]
+        assert not narrow and sum(name.startswith("grouped") for name, _ in row["ours"]) == 6
+        assert sum(nbytes for _, nbytes in row["ours"]) <= layer_traffic.EXPERT_TARGETS[row["case"]][1] * 2**30
+    assert len(mixtral["ours"]) <= 70 and len(qwen["ours"]) < len(qwen["unfused"])
+
+
 @pytest.mark.parametrize(
     "options", [dict(num_kv_heads=8), dict(num_kv_heads=1, bias=False)], ids=["biased attention", "shared KV head"]
 )

@@ -74,8 +74,11 @@ def test_the_script_finds_planted_rates_and_only_holding_out_shows_a_planted_out
     assert written["RATES"] == {card: (3.0 * known.sms, 1234.0) for card, known in CARDS.items()}
     assert written["SIZES"] == public_timings.SIZES and written["ALL_REDUCE"]["h200"][4][-1] == 4 + 2**14
     section = (invented / "docs/performance.md").read_text().split("<!-- begin fit -->")[1].split("<!-- end fit")[0]
-    (row,) = [line.split("|")[1:6] for line in section.splitlines() if "missed" in line]
-    assert [cell.split()[-1] for cell in row] == ["b200", "met", "met", "missed", "met"]
+    rows = [
+        [cell.strip(" %") for cell in line.split("|")[1:6]] for line in section.strip().splitlines()[2 : 2 + len(CARDS)]
+    ]
+    missed = {card: [float(error) > 100 * fit_cards.LINK_TARGET for error in errors] for card, *errors in rows}
+    assert {card: row for card, row in missed.items() if any(row)} == {"b200": [False, False, True, False]}
 
 
 @pytest.mark.parametrize(
