@@ -285,7 +285,7 @@ around_optimizer_load = partial(_wrap, torch.optim.Optimizer, "load_state_dict")
 
 
 def zero_blank_stage_inputs(stages: Any) -> None:
-    """In torch 2.14, `torch.distributed.pipelining.stage` finds a stage's shapes by running it on stray memory.
+    """In torch 2.14, `torch.distributed.pipelining.stage` finds a stage's shapes from uninitialised inputs.
 
     That differs between a group's ranks, which would be taken for different batches.
     """

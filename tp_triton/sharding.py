@@ -28,8 +28,8 @@ class Split:
     With `sections`, the dense rows are several tensors one after another, such as Q, K and V, and each index of the
     first axis holds that many rows of each.
 
-    Layers describe their parameters with all such axes, which is checkpoint layout 1. `lay_out` takes them off where it
-    can, and the split that it returns keeps the first one as `axes`.
+    Layers describe their parameters with all such axes, as `dense_shapes=False` keeps them. `lay_out` takes them off
+    where it can, and the split that it returns keeps the first one as `axes`.
     """
 
     shape: tuple[int, ...]
@@ -46,7 +46,7 @@ class Split:
 
     @property
     def with_axes(self) -> "Split":
-        """The parameter in checkpoint layout 1."""
+        """The parameter as it is with `dense_shapes=False`."""
         return self if self.axes is None else self.axes
 
     @property
@@ -55,7 +55,7 @@ class Split:
         return self.dim is None and self.with_axes.dim is not None
 
     def used_slice(self, bias: Tensor, ranks: int, rank: int) -> Tensor:
-        """What a rank would hold of such a bias in layout 1."""
+        """What a rank would hold of such a bias with `dense_shapes=False`."""
         return self.with_axes.slice(self.with_axes.from_dense(bias), ranks, rank)
 
     def in_dense_shape(self, ranks: int) -> "Split | None":

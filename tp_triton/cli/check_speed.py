@@ -149,7 +149,7 @@ def render(report: dict[str, Any]) -> str:
     where = f"one rank of {report['tp']}, alone on" if report["shared_gpus"] else f"{report['tp']} x"
     header = ("", "tokens", "ours, us", "PyTorch, us", "speed-up", "GEMMs", "schedule")
     lines = [
-        f"Measured beside plain PyTorch: an MLP of {speed['hidden']} x {speed['intermediate']} in bfloat16, eager",
+        f"Measured against plain PyTorch: an MLP of {speed['hidden']} x {speed['intermediate']} in bfloat16, eager",
         f"  {where} {report['device']}; {', '.join(' '.join(pair) for pair in speed['versions'].items())}",
         text.table([header, *map(_cells, speed["rows"])], "<>>>><<"),
     ]

@@ -82,7 +82,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
     if shard.sizes.dropout and "block" in shard.layers():
         warnings.append("in training mode, dropout makes o_proj and the MLP two pipelines, which hide less than shown.")
     if shard.sizes.experts:
-        warnings.append("the picks are taken to be spread evenly over the experts, and every layer to have experts.")
+        warnings.append("this assumes that tokens are routed evenly, and that every layer has experts.")
     if timed and card == "l40s":
         warnings.append(
             "the L40S machine that was timed is very slow beyond 2 ranks, and may be faulty: 1.4 GB/s on 8. "

@@ -148,7 +148,7 @@ class Lockstep:
     def _take(self, what: str, inputs: Mapping[str, Tensor], shards: bool) -> _Taken:
         self._count += 1
         with private.unwatched():
-            if shards:  # whole rows, to tell whether they are flat
+            if shards:  # full rows, to tell whether each holds only one value
                 inputs = {name: x[: max(FLOATS // max(x.shape[1], 1), 1), :FLOATS] for name, x in inputs.items()}
             return _Taken(self._count, what, {name: Sample(x, self._count) for name, x in inputs.items()}, shards)
 

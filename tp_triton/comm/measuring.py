@@ -67,7 +67,7 @@ def measure_once(link: Link, machine: Machine) -> None:
         except Unmeasured as error:
             reason = str(error)
             warnings.warn(
-                f"tp-triton could not time the link of process group {group.group_name!r} ({reason}). It goes by "
+                f"tp-triton could not time the link of process group {group.group_name!r} ({reason}). It uses "
                 "published figures, and tries again in the next run.",
                 stacklevel=2,
             )

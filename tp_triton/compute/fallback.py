@@ -78,7 +78,7 @@ def _widest(*tensors: Tensor | None) -> torch.dtype:
 
 def _matmul(a: Tensor, b: Tensor, out: Tensor, e: Epilogue, b_up: Tensor | None) -> None:
     dtype = _widest(a, out, e.residual)
-    if dtype != a.dtype and a.numel() > _PIECE and len(a) > 1 and e.pre is None:  # or `a` would be widened whole
+    if dtype != a.dtype and a.numel() > _PIECE and len(a) > 1 and e.pre is None:  # or `a` would be widened all at once
         for rows in (slice(len(a) // 2), slice(len(a) // 2, None)):
             added = {"residual": e.residual, "bias": e.bias, "up_bias": e.up_bias}
             own: dict[str, Any] = {name: t[rows] for name, t in added.items() if t is not None and t.dim() == 2}

@@ -1,4 +1,4 @@
-"""The one door to a GEMM: it finds our kernel's configuration, and runs that or cuBLAS, whichever won their race."""
+"""Every GEMM goes through here: it finds our kernel's configuration, and runs that or cuBLAS, whichever is faster."""
 
 import warnings
 from functools import lru_cache, partial

@@ -63,7 +63,7 @@ class Scratch:
 def difference(ours: dict[str, Tensor], reference: dict[str, Tensor], precision: str) -> str | None:
     """What is wrong with our results, if anything. It overwrites the reference, which is in fp32.
 
-    Each is held to the `precision` of the arithmetic, or to that of its own dtype if that is coarser.
+    The tolerance is that of the arithmetic's `precision`, or of a result's own dtype if that is coarser.
     """
     faults = []
     for name, exact in reference.items():

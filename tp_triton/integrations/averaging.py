@@ -22,9 +22,8 @@ from tp_triton import private
 from tp_triton.integrations.state import reshard
 from tp_triton.nn.guards.meshes import split_axes
 
-_groups: weakref.WeakKeyDictionary[Any, dict[int, Any]] = (
-    weakref.WeakKeyDictionary()
-)  # by the world, and a group's size
+# By the world, and then by a group's size.
+_groups: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 def _across_groups(ranks: int) -> Any:

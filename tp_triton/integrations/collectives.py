@@ -1,4 +1,4 @@
-"""Refuses a trainer whose own code sums or gathers over all the ranks by `torch.distributed`, past accelerate."""
+"""Refuses a trainer whose own code sums or gathers over all the ranks by `torch.distributed`, not accelerate."""
 
 import dis
 import inspect

@@ -58,7 +58,7 @@ def _adopt(trainer: Any, mesh: DeviceMesh | None, stock: type) -> None:
     is_trls = mesh is not None and trl.adopt(trainer, mesh)
     if mesh:
         processes.adapt_training_arguments()
-        # peft's `generate` goes round the forward at which FSDP2 gathers the weights.
+        # peft's `generate` bypasses the forward at which FSDP2 gathers the weights.
         if not is_pretrained(trainer.model) and hasattr(trainer.model, "generate"):
             register_fsdp_forward_method(trainer.model, "generate")
     extend(trainer, (ShardedTrainer, trl.ShardedTrl) if is_trls else (ShardedTrainer,), (Resumes,), stock)
@@ -107,7 +107,7 @@ class ShardedTrainer:
         chosen = self.optimizer is None and self.optimizer_cls_and_kwargs is None
         if chosen and self.tp_mesh and self.args.optim not in _OPTIMIZERS:
             raise ValueError(
-                f"optim={self.args.optim.value!r} is not known to update DTensors rightly: choose from {_OPTIMIZERS}, "
+                f"optim={self.args.optim.value!r} is not known to work on DTensors: choose from {_OPTIMIZERS}, "
                 "or give the trainer an optimizer of your own"
             )
         state.reshard(self.model)

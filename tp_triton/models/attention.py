@@ -247,7 +247,7 @@ def _layouts(widths: list[int], assignment: HeadAssignment, size: int, interleav
 def _local_counts(
     name: str, module: nn.Module, style: Attention, assignment: HeadAssignment, size: int
 ) -> dict[str, Any]:
-    """A forward that still went by the whole head count could split this rank's heads smaller, with no error."""
+    """A forward that still used the total head count could split this rank's heads smaller, with no error."""
     for key, value in vars(module).items():
         whole = counts_heads(key, value) and value in (assignment.query_count, assignment.kv_count)
         if whole and key not in (*style.counts, style.head_dim):
@@ -320,7 +320,7 @@ def _per_head(surgery: Surgery, path: str, assignment: HeadAssignment) -> None:
 
 
 def _takes_width_from_input(module: nn.Module, style: Attention, heads: int) -> bool:
-    """Whether it can and must be given an input as narrow as this rank's heads, beside its projections' results.
+    """Whether it can and must be given an input as narrow as this rank's heads, with its projections' results.
 
     That is so if, as in nanoGPT, only the projections read the input's values, and its width only shapes the heads.
     """

@@ -95,7 +95,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 class Draw(NamedTuple):
     by: Any  # the module or function that is called, if that is known
-    on_shard: bool  # for each of a rank's own features, and not for a whole activation or for each token
+    on_shard: bool  # for each of a rank's own features, and not for a replicated activation or for each token
     between: bool  # after a column layer, and before the next row layer
     before_row: bool  # before the first one
 

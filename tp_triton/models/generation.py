@@ -42,9 +42,8 @@ class Generates(Role):
             borrowed = generators.borrow(self.group)
             try:
                 return dense(*args, **kwargs)
-            except (
-                BaseException
-            ) as error:  # as from a streamer that only this rank has. The others would wait for ever.
+            except BaseException as error:
+                # As from a streamer that only this rank has. The others would wait for ever.
                 report_failure(self.group, error)
                 raise
             finally:

@@ -1,4 +1,4 @@
-"""The names by which the parts of Hugging Face models are recognised. What they suggest is proved before it is used."""
+"""The names by which the parts of Hugging Face models are recognised. Each match is verified before it is used."""
 
 import re
 from typing import Any

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from tp_triton.models.gathered import blank, gathered, stand_in
 from tp_triton.models.roles import Role, dense_class_of, overrides
 
-UNSET = "tp_unset"  # ours, on a buffer that `to_empty` left as stray memory, since an outer module computes it
+UNSET = "tp_unset"  # ours, on a buffer that `to_empty` left uninitialised, since an outer module computes it
 
 
 class InitialisesAsDense(Role):
-    """Each weight is drawn whole, and every rank takes its slice of the first rank's. A collective."""
+    """Each weight is drawn in full, and every rank takes its slice of the first rank's. A collective."""
 
     @overrides("_init_weights")
     def initialise(self, model: Any, dense: Callable[[nn.Module], None], /, module: nn.Module) -> None:
@@ -53,7 +53,7 @@ def without_modules(model: Any) -> Any:
 
 @dataclass(eq=False)
 class KeepsBuffers(Role):
-    """On a module with buffers that no checkpoint holds. `to_empty` would leave them as stray memory for good."""
+    """On a module with buffers that no checkpoint holds. `to_empty` would leave them uninitialised for good."""
 
     model: Any  # the Hugging Face model around it, `without_modules`
 

@@ -160,7 +160,7 @@ class SequenceParallel(Role):
         return dense(*args, **kwargs)
 
     def _needs_whole(self, model: Any, kwargs: dict[str, Any]) -> str | None:
-        """Why the hidden states must be whole between the layers, if they must."""
+        """Why the hidden states must be gathered between the layers, if they must."""
         if kwargs.get("output_hidden_states", model.config.output_hidden_states):
             return "the hidden states are asked for"
         for name in self.unusual:

@@ -39,9 +39,9 @@ def parallelize(
 
     Args:
         model: A Hugging Face model, or any module if there is a plan. A Hugging Face model's parts are sharded only
-            once a small copy of it has matched the dense one. That proof is stored, so later runs skip it.
+            once a small copy of it has matched the dense one. The result is stored, so later runs skip it.
         mesh: The one-dimensional mesh of the ranks that share the model, or None for one device.
-        plan: Maps the names of modules to the way that each is sharded. `verify` proves one.
+        plan: Maps the names of modules to the way that each is sharded. `verify` checks one.
         chunks: How many chunks of tokens a layer computes, to overlap communication. By default a cost model chooses.
         sequence_parallel: Keep only this rank's slice of the tokens between layers. Inputs and outputs are unsliced.
         reduce_dtype: The dtype in which the ranks' partial results are summed. By default it is that of the GEMMs.

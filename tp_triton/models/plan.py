@@ -1,4 +1,4 @@
-"""What a plan can say about a module, the options beside it, and how modules are named."""
+"""What a plan can say about a module, the options that go with it, and how modules are named."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from tp_triton.sharding import check_dense_shapes
 
 HOW_TO_PLAN = (
     "Pass a plan that maps module names to styles, such as plan={'blocks.*.mlp': 'mlp', 'blocks.*.up': 'column', "
-    "'blocks.*.down': 'row', 'tokens': 'embedding', 'lm_head': 'head'}, and prove it with tp_triton.verify. "
+    "'blocks.*.down': 'row', 'tokens': 'embedding', 'lm_head': 'head'}, and check it with tp_triton.verify. "
     "docs/plans.md has every style."
 )
 

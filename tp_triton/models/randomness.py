@@ -244,8 +244,8 @@ def _owners(surgery: Surgery) -> dict[str, dict[str, bool]]:
 def _own_draws(surgery: Surgery, name: str, layers: dict[str, bool]) -> None:
     """For draws between a module's column and row layers that the plan does not name.
 
-    One mask on a whole activation matters more than several on the shards, so where both come between the layers, or
-    the code cannot be followed, the ranks go on drawing alike.
+    A shared mask on a replicated activation matters more than separate ones on the shards. So if both come between the
+    layers, or the code cannot be followed, the ranks go on drawing alike.
     """
     module = surgery.get(name)
     columns, rows = ([path for path, is_row in layers.items() if is_row == wanted] for wanted in (False, True))

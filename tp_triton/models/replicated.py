@@ -59,9 +59,8 @@ class Replicated(Role):
     # A library's layer is traced with no write to the thread's state, since a compiled checkpoint allows none.
     is_leaf: bool
     summed_over: str = ""  # a group whose ranks each use the parameters on their own heads
-    slices: dict[str, HeadSlice] = field(
-        default_factory=dict
-    )  # what this rank uses of those with an entry for each head
+    # What this rank uses of those with an entry for each head.
+    slices: dict[str, HeadSlice] = field(default_factory=dict)
     reads: tuple[str, ...] = ()  # the modules inside it whose parameters it reads without calling them
 
     def plain(self, parameter: Any, name: str = "") -> Tensor:
@@ -148,7 +147,7 @@ def use_heads(surgery: Surgery, parameter: str, heads: HeadSlice) -> None:
 
 
 def replicate_the_rest(surgery: Surgery) -> None:
-    """After the styles. The role goes round the module's others, since they may run the dense forward themselves."""
+    """After the styles. The role wraps the module's others, since they may run the dense forward themselves."""
     readers = {join(name, key): read for name in surgery.proved for key, read in _readers(surgery.get(name)).items()}
     for name, module in surgery.modules():
         if name in surgery.layers or name in surgery.kept or name in surgery.in_place:

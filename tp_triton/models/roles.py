@@ -60,7 +60,7 @@ def require_methods(kind: Any, names: Iterable[str]) -> None:
 
 
 def add_role(module: nn.Module, *added: Role) -> None:
-    """They go round those that the module has. One of a kind that it has already takes that one's place."""
+    """They wrap those that the module has. One of a kind that it has already takes that one's place."""
     sharding = vars(module).get("tp_sharding")
     earlier = [] if sharding is None else sharding.roles
     roles = list({type(role): role for role in (*earlier, *added)}.values())

@@ -56,7 +56,7 @@ class Sizes(NamedTuple):
     branch_norms: bool = False  # each branch has a norm before its add
     scale: float = 1.0  # of each branch
     dropout: bool = False  # before the adds, so that in training mode the branches run one by one
-    packed_qkv: bool = False  # that one layer computes all of Q, then K, then V, so every rank holds its whole bias
+    packed_qkv: bool = False  # that one layer computes all of Q, then K, then V, so its bias is replicated
     transposed: bool = False  # a layer's weights are `[in, out]`, as GPT-2's are
     experts: ExpertSizes | None = None
     latent: LatentSizes | None = None

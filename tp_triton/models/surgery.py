@@ -1,4 +1,4 @@
-"""A list of changes to a model. It is drawn up and checked whole, and only then carried out."""
+"""A list of changes to a model. All of it is checked before any of it is carried out."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -41,7 +41,7 @@ class Surgery:
         checks_plan: bool = True,
         settled: Collection[int] = (),
     ) -> None:
-        """`proved` are the Hugging Face models that are held to the dense one.
+        """`proved` are the Hugging Face models that are verified on a small copy.
 
         `settled` are the ids of the modules and parameters that are sharded already, if the others were added later.
         """
@@ -76,7 +76,7 @@ class Surgery:
         return any(not model or name.startswith(f"{model}.") for model in self.proved)
 
     def add(self, name: str, role: Role, may_be_patched: bool = False) -> None:
-        """A forward that is patched on the instance goes round the role, which some roles can bear."""
+        """A forward that is patched on the instance wraps the role, which only some roles allow."""
         module = self.model.get_submodule(name)
         if "forward" in vars(module) and not may_be_patched:
             raise ValueError(f"{name or 'the model'} has a patched forward: patch it after parallelize")

@@ -1,4 +1,4 @@
-"""Holding sharded copies of a small model to the dense one, on these ranks."""
+"""Comparing sharded copies of a small model with the dense one, on these ranks."""
 
 import copy
 import random
@@ -273,9 +273,9 @@ class Trial:
         return None
 
     def one_by_one(self) -> tuple[dict[Any, int], dict[Any, str]]:
-        """The reading of each group that passes beside those before it, and why the other groups do not."""
+        """The reading of each group that passes together with those before it, and why the other groups do not."""
         if failure := self.failure({}):
-            raise ValueError(f"{self.name} cannot be sharded, since even with every part whole {failure}")
+            raise ValueError(f"{self.name} cannot be sharded: even with every part replicated, {failure}")
         chosen: dict[Any, int] = {}
         reasons: dict[Any, str] = {}
         for group in dict.fromkeys(part.group for part in self.parts):

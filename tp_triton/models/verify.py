@@ -1,4 +1,4 @@
-"""`verify`: the proof of a plan, on the user's own inputs."""
+"""`verify`: checks a plan on the user's own inputs."""
 
 import copy
 import textwrap
@@ -62,7 +62,7 @@ def verify(
     options: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> Verification:
-    """Runs a sharded copy of `model` beside a dense one, and compares the outputs and every gradient.
+    """Runs a sharded copy of `model` and a dense one, and compares the outputs and every gradient.
 
     Every rank calls this. `model` is not changed. Both copies are in fp32 and in evaluation mode, on the mesh's device,
     so a small model of the same architecture is often the one to give. In both, parameters that are all zeros are given

@@ -1,4 +1,4 @@
-"""What every module shares: its mesh, its settings, and parameters that are made whole and then sliced."""
+"""What every module shares: its mesh, its settings, and parameters that are drawn in full and then sliced."""
 
 from functools import cache
 from typing import Any, ClassVar

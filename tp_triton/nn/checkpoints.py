@@ -19,7 +19,7 @@ from tp_triton.sharding import Split
 
 
 class _Conversion(NamedTuple):
-    """It holds one whole weight in host memory, while one stored chunk is put in its place."""
+    """It holds one full weight in host memory, while one stored chunk is put in its place."""
 
     target: Tensor
     split: Split  # the target's

@@ -31,7 +31,7 @@ def _dense_fans(original: Callable[[Tensor], tuple[int, int]], tensor: Tensor) -
 
 
 def _fill_as_dense(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """These look at all of a matrix's entries together, so it is made whole and then sliced. A collective."""
+    """These look at all of a matrix's entries together, so it is drawn in full and then sliced. A collective."""
     if (split := split_with_axes(tensor)) is None and not is_ours(tensor):
         return original(tensor, *args, **kwargs)
     split = split or Split(tuple(tensor.shape))

@@ -129,10 +129,10 @@ def is_own(layout: Split, split: Split) -> bool:
 
 
 def _squares_have_axes(entries: list[Stored]) -> bool | None:
-    """A square weight that layout 1 transposes has the same shape in both, so the rest of the checkpoint must tell.
+    """A square weight has one shape in both layouts, transposed or not, so the rest of the checkpoint must tell.
 
-    Only layout 1 has no tensor in its dense shape, and only it gives axes to a bias or transposes an oblong weight.
-    Failing those, the two layouts cut the squares along different axes.
+    Only `dense_shapes=False` has no tensor in its dense shape, gives axes to a bias or transposes an oblong weight.
+    Failing those, the two layouts shard the squares along different axes.
     """
     pairs = [(entry.split.with_axes, entry) for entry in entries if entry.split.with_axes.dense_shape]
     telling = [(axes, entry.shape) for axes, entry in pairs if axes.shape != axes.dense_shape]

@@ -125,7 +125,7 @@ def project(x: Tensor, layers: Sequence[ColumnParallelLinear]) -> Sequence[Tenso
 
 
 class RowParallelLinear(_ParallelLinear):
-    """`x Wᵀ + b`, with the inputs split over the ranks. Takes this rank's shard of `x`, and returns the whole sum.
+    """`x Wᵀ + b`, with the inputs split over the ranks. Takes this rank's shard of `x`, and returns the full sum.
 
     Args:
         in_features: The size of each input, over all ranks. It is split as `torch.chunk` would split it.

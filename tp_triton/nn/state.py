@@ -93,7 +93,7 @@ def fill_from_first_rank(shard: Tensor, whole: Tensor) -> None:
 
 
 def shard_dense_entries(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A `load_state_dict` pre-hook that turns whole tensors, and those of another layout, into this rank's shards."""
+    """A `load_state_dict` pre-hook that turns dense tensors, and those of another layout, into this rank's shards."""
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         if not isinstance(value := state.get(prefix + name), Tensor):
             continue
@@ -160,7 +160,7 @@ def state_entries(module: nn.Module) -> list[tuple[list[str], Any]]:
 
 
 def to_dense(tensor: Tensor, split: Split | None) -> Tensor:
-    """A parameter or its gradient, whole and in the dense model's shape. A collective."""
+    """A parameter or its gradient, gathered and in the dense model's shape. A collective."""
     whole = _joined(tensor) if isinstance(tensor, DTensor) else tensor.detach()
     return split.to_dense(whole) if split else whole
 

@@ -57,7 +57,6 @@ def add_norm(x: Tensor, branch: Tensor, weights: Norm, settings: norm.Settings) 
     check_dtype(branch)
     if branch.shape != x.shape or branch.device != x.device:
         raise ValueError(f"a branch {list(branch.shape)} on {branch.device} does not fit {list(x.shape)} on {x.device}")
-    alone = norm.Settings(
-        "", False, settings.eps, settings.centre, settings.residual, settings.dtype
-    )  # it sends nothing
+    # With no group, since it sends nothing.
+    alone = norm.Settings("", False, settings.eps, settings.centre, settings.residual, settings.dtype)
     return OP.apply(Inputs(x, weights, branch), alone)

@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
 
 class Settings(NamedTuple):
     parallel: Parallel
-    # For each `Linear`, SHARDED; or, if all ranks hold it whole, the rows that this one uses. Its gradient is summed.
+    # For each `Linear`, SHARDED; or, if it is replicated, the rows that this one uses. Its gradient is summed.
     starts: list[int]
     stops: list[int]
     activation: str | None = None  # only a lone projection can have one
@@ -67,10 +67,10 @@ def _used_adapters(adapters: Adapters | None, settings: Settings) -> Adapters | 
     return Adapters(adapters.seed, *used)
 
 
-def _whole(linears: tuple[Linear, ...], settings: Settings) -> list[Tensor]:
-    """The tensors that all ranks hold whole."""
-    whole = [linear for linear, start in zip(linears, settings.starts) if start != SHARDED]
-    return [tensor for linear in whole for tensor in linear if tensor is not None]
+def _replicated(linears: tuple[Linear, ...], settings: Settings) -> list[Tensor]:
+    """The tensors that are not sharded."""
+    replicated = [linear for linear, start in zip(linears, settings.starts) if start != SHARDED]
+    return [tensor for linear in replicated for tensor in linear if tensor is not None]
 
 
 def describe(inputs: Inputs, settings: Settings) -> Description:
@@ -92,7 +92,7 @@ def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, S
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
     x, linears = matrix(inputs.x), _used(inputs.linears, settings)
     replicated: dict[str, Tensor | None] = {"the input": None if settings.parallel.scattered else x}
-    replicated |= {f"whole parameter {i}": tensor for i, tensor in enumerate(_whole(inputs.linears, settings))}
+    replicated |= {f"replicated parameter {i}": t for i, t in enumerate(_replicated(inputs.linears, settings))}
     flow = parallel.begin(describe(inputs, settings), settings.parallel, x, parallel.forward_pass(saved), replicated)
     outs, restore = flow.tokens.in_gathered_order(results)
     pre = None if saved is None or saved.pre is None else matrix(saved.pre)
@@ -117,7 +117,7 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved |
 def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d: Inputs) -> None:
     flow = parallel.begin(describe(inputs, settings), settings.parallel, inputs.x, "backward")
     flow, linears = flow.uncut() if d.x is None else flow, _used(inputs.linears, settings)
-    summed, d_linears = _whole(d.linears, settings), _used(d.linears, settings)
+    summed, d_linears = _replicated(d.linears, settings), _used(d.linears, settings)
     for grad in summed:
         grad.zero_()
     for d_adapter, start in zip(d.adapters.each if d.adapters else (), settings.starts):

@@ -88,7 +88,7 @@ class Flow:
         matmul(a, b, out, epilogue, b_up, self.before_gemm(a), joined)
 
     def before_gemm(self, operand: Tensor) -> int:
-        """Launches the transfers that will run beside it. Returns how many SMs it has to leave them."""
+        """Launches the transfers that will overlap with it. Returns how many SMs it has to leave them."""
         spare_sms = self.pipeline.before_gemm()
         return spare_sms if _shares_sms(operand) else 0
 

@@ -139,7 +139,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
         yield from to_input(chunk, (yield from call.gather(chunk)))
 
     if d.head.weight is None:
-        flow.run(frozen)  # a chunk's reduction runs beside the next one's GEMMs
+        flow.run(frozen)  # a chunk's reduction overlaps with the next one's GEMMs
     else:
         _with_weight_gradient(call, to_input, d.head.weight)
     if d.head.bias is not None and d_bias is not None:
@@ -147,7 +147,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
 
 
 def _with_weight_gradient(call: _Pass, to_input: Callable[[Chunk, Tensor], Program], d_weight: Tensor) -> None:
-    """Each chunk is a run of the pipeline, with its weight gradient beside its reduction and the next chunk's gather.
+    """Each chunk is a run of the pipeline, whose weight gradient overlaps with its reduction and the next gather.
 
     A run waits for its transfers as it ends, so a chunk's other two GEMMs have all the SMs.
     """

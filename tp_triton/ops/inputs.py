@@ -18,7 +18,7 @@ from tp_triton.ops.library import register
 from tp_triton.ops.slices import refuse_foreign_parameters
 
 _PLAIN: Any = (Tensor, nn.Parameter)
-# What a call's first input is. Of all but a whole one, only the number of tokens must be the same on every rank.
+# What a call's first input is. Unless it is replicated, only the number of tokens must be the same on every rank.
 WHOLE, SLICE, OWN, CLASSES = "whole", "a slice of the sequence", "the rank's own", "a matrix of the rank's classes"
 
 
@@ -58,7 +58,7 @@ def _count(owner: Any, group: str, what: str, inputs: Mapping[str, Any], first: 
 
 
 def compare_gradient(owner: Any, group: str, what: str, result: Tensor) -> Tensor:
-    """Returns `result`, which is whole on every rank. It is of a call that `compare_inputs` has just looked at.
+    """Returns `result`, which is replicated. It is of a call that `compare_inputs` has just looked at.
 
     Its gradient differs if the ranks' own code after the last layer does, as with other labels or another dropout mask.
     """
@@ -136,7 +136,7 @@ def tensors_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Te
 
 
 def _comparable(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The layers refuse other kinds of tensor by name."""
+    """Other kinds of tensor are left to the layers, which raise a clear error for them."""
     return {
         name: x
         for name, x in inputs.items()

@@ -1,10 +1,10 @@
-"""LoRA as more columns of K. With `s` the scale, and `x` the whole input of column layers or a row layer's shard:
+"""LoRA as more columns of K. With `s` the scale, and `x` the full input of column layers or a row layer's shard:
 
     forward     u = s x Aᵀ      y = [x u] [W B]ᵀ
     backward    du = s dy B     dx = [dy du] [W; A]     dA = duᵀ x     dB = dyᵀ u
 
 A row layer's `u` and a column layer's `du` are partial, and the layer's own reduction sums their
-products. So the factor that all ranks hold whole gets only this rank's term of its gradient, and the caller sums those.
+products. So the replicated factor gets only this rank's term of its gradient, and the caller sums those.
 Under sequence parallelism a rank has only its own tokens of a column layer's `x`. Unless a weight's gradient has them
 all gathered again, `du` is reduced and scattered to meet them, which is far less to send.
 

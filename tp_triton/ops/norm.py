@@ -46,7 +46,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Nothing, grads: Results,
 
 
 def run_backward(inputs: Inputs, settings: Settings, d_out: Tensor, d_skip: Tensor | None, d: Inputs) -> None:
-    """`d_skip` is the gradient of a residual that goes round the norm, and is added to the input's."""
+    """`d_skip` is the gradient of a residual that bypasses the norm, and is added to the input's."""
     x, d_out, weight = matrix(inputs.x.contiguous()), matrix(d_out.contiguous()), inputs.norm.weight.contiguous()
     d_skip = None if d_skip is None else matrix(d_skip.contiguous())
     dx = empty_like(x) if d.x is None else matrix(d.x)

@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     group: str
     move: str
     dim: int
-    size: torch.SymInt  # the whole length of `dim`
+    size: torch.SymInt  # the full length of `dim`
 
 
 def allocate(inputs: Inputs, settings: Settings, save: bool) -> tuple[Results, None]:
@@ -51,7 +51,7 @@ def forward(inputs: Inputs, settings: Settings, results: Results, saved: None) -
         out.copy_(x.narrow(dim, share.start, len(share)))
         return
     link, shape = link_named(group), list(out.shape if move == "all_gather" else x.shape)
-    link.compare(move, {"the whole shape": shape, "the dtype": x.dtype}, {}, x if dim == -2 else None)
+    link.compare(move, {"the full shape": shape, "the dtype": x.dtype}, {}, x if dim == -2 else None)
     if move == "all_gather":
         gather_over(link, x, dim, size, out)
     elif move == "reduce_scatter":

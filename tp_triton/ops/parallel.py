@@ -29,7 +29,7 @@ class Parallel(NamedTuple):
     chunks: int | None = None
     sequence_parallel: bool = False
     reduce_dtype: torch.dtype | None = None
-    # If not, a whole parameter that a rank uses for its own tokens or heads gets only that rank's term of its gradient.
+    # If not, a replicated parameter that a rank uses for its own tokens or heads gets only that rank's gradient.
     sums_gradients: bool = True
     frozen: bool = False  # none of its weights is trained, though their adapters may be
     scales: list[float] | None = None  # of each of its `Adapters`

@@ -38,7 +38,7 @@ def run(
 def _rehearse(link: Link, fields: Sequence[Any], body: Body) -> None:
     """Goes through the op with nothing sent and no kernel launched, so that its new kernels are measured now.
 
-    In the real call they would be timed beside a transfer, while the other ranks' cards spin in that transfer.
+    In the real call they would be timed during a transfer, while the other ranks' cards spin in that transfer.
     """
     if capturing():
         return

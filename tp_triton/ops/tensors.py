@@ -39,7 +39,7 @@ class Norm(NamedTuple):
 class MLP(NamedTuple):
     first: Linear  # the activated one: the gate, if there is an `up`
     up: Linear | None
-    out: Linear  # its bias is whole on every rank
+    out: Linear  # its bias is replicated
 
     @property
     def columns(self) -> tuple[Linear, ...]:
@@ -52,11 +52,11 @@ class Experts(NamedTuple):
     first: Tensor  # gate and up: [experts, 2 * width, hidden], or each expert's transpose
     out: Tensor
     first_bias: Tensor | None = None
-    out_bias: Tensor | None = None  # whole on every rank
+    out_bias: Tensor | None = None  # replicated
 
 
 class Router(NamedTuple):
-    """Whole on every rank, in any dtype."""
+    """Replicated, in any dtype."""
 
     first: Tensor  # this and the next two are the parameters and buffers of the router's own code
     second: Tensor | None = None

@@ -1,4 +1,4 @@
-"""`order.play` for many cuts at once: the events of every number of chunks, each with an array of sizes.
+"""`order.play` for many schedules at once: the events of every number of chunks, each with an array of sizes.
 
 A NumPy call costs far more than its arithmetic here. So the events are sorted by the longest chain that leads to them,
 and all those of one depth are played together, whatever their pass, stage or number of chunks.

@@ -21,12 +21,12 @@ class Schedule(NamedTuple):
     sizes: tuple[int, ...]  # one rank's tokens in each chunk
     reason: str
     measured: bool = False
-    beside: int = 0  # backward: how many of the weights' gradients run beside the input's reduction
+    beside: int = 0  # backward: how many of the weights' gradients overlap with the input's reduction
     way: Way = PLAIN
 
 
 class _Passes(NamedTuple):
-    """Those that a cut is chosen for."""
+    """Those that a schedule is chosen for."""
 
     forward: bool
     backward: bool
@@ -90,7 +90,7 @@ def _chunks(work: Work, tokens: int, chunks: int | None, profile: Profile, passe
 def plan_backward(work: Work, tokens: int, chunks: int | None, profile: Profile) -> Schedule:
     """The forward pass's chunks, for work that `keeps_chunks`.
 
-    Otherwise the weights' gradients hide the reduction, and only a layer whose weights are frozen is cut.
+    Otherwise the weights' gradients hide the reduction, and only a layer whose weights are frozen is chunked.
     """
     found = plan(work, tokens, chunks, profile, True) if work.keeps_chunks else Schedule((tokens,), _NOTHING_TO_HIDE)
     if work.ranks == 1 or not tokens:
@@ -147,11 +147,11 @@ def candidates(work: Work, tokens: int, profile: Profile) -> list[tuple[float, t
 
 @lru_cache(maxsize=64)
 def _fit(work: Work, tokens: int, profile: Profile, passes: _Passes) -> Schedule:
-    """The bucket's cut, ended at `tokens`."""
+    """Similar token counts share a schedule, which is skipped if it would be slower than one chunk."""
     slices = work.slices
     chosen = _choose(work, bucket(tokens * slices), profile, passes)
     sizes = _cut(tokens, (end // slices for end in accumulate(chosen.sizes[:-1])))
-    # The cut was chosen for the top of the bucket. Further down, its last chunk may be too small to pay.
+    # It was chosen for the bucket's largest count. With fewer tokens, its last chunk may be too small to pay.
     if len(sizes) > 1 and not chosen.measured:
         cut_us, whole_us = (_time(work, [n * slices for n in cut], profile, passes) for cut in (sizes, [tokens]))
         if cut_us > whole_us:

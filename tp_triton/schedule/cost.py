@@ -37,7 +37,7 @@ def layer_of(work: Work) -> Layer:
 
 
 def timeline(work: Work, sizes: Sequence[int], profile: Profile, beside: int | None = None) -> list[Span]:
-    """The forward pass; or the backward, with `beside` of the weights' gradients beside the last transfers.
+    """The forward pass; or the backward, with `beside` of the weights' gradients overlapping the last transfers.
 
     `sizes` count all ranks' tokens.
     """
@@ -70,7 +70,7 @@ def device_us(work: Work, sizes: Sequence[int], profile: Profile, backward: bool
 
 
 def best_backward(work: Work, sizes: Sequence[int], profile: Profile) -> tuple[float, int]:
-    """Its time, and how many of the weights' gradients run beside the input's reduction.
+    """Its time, and how many of the weights' gradients overlap with the input's reduction.
 
     Each of those gives up the link's SMs for all of its length, so it pays only while there is a transfer to hide.
     """
@@ -107,5 +107,5 @@ def _pass_us(work: Work, sizes: tuple[int, ...], profile: Profile, backward: boo
 
 @lru_cache(maxsize=16)
 def _columns(work: Work, tokens: int, profile: Profile) -> dict[int, list[float]]:
-    """Those of `Steps.table` that the cuts of `tokens` have needed so far, by size. Both passes share them."""
+    """Those of `Steps.table` that the schedules of `tokens` have needed so far, by size. Both passes share them."""
     return {}

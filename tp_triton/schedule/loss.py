@@ -1,4 +1,4 @@
-"""The chunks of a head and its loss, which are cut to save memory. A pure function of sizes, so all ranks agree."""
+"""The chunks of a head and its loss, which exist to save memory. A pure function of sizes, so all ranks agree."""
 
 from itertools import pairwise
 

@@ -16,14 +16,14 @@ Part = tuple[Step | Gradient, ...]  # one transfer, or kernels that run back to 
 
 # (chunk, row, compute, transfer): a part starts when the events numbered `compute` and `transfer` have both ended.
 # Events count from 1, and 0 is the start of the stage. Work on all tokens has the chunk -1. The row of costs is twice
-# the part's number, plus one for kernels that run while a transfer is in flight, and for a transfer that a GEMM runs
-# beside. Part 0 is empty, and ends a stage.
+# the part's number, plus one for kernels that run while a transfer is in flight, and for a transfer that overlaps with
+# a GEMM. Part 0 is empty, and ends a stage.
 Event = tuple[int, int, int, int]
 
 
 class Order(NamedTuple):
     events: list[Event]
-    last: list[int]  # the event that ends the stage, for each count of weights' gradients beside the last transfers
+    last: list[int]  # the event that ends the stage, by how many weights' gradients overlap with the last transfers
 
 
 class Pass:
@@ -45,7 +45,7 @@ class Pass:
         return [record(stage, first, count, self._besides) for stage, first in self.stages]
 
     def device_us(self, costs: Sequence[Sequence[float]]) -> list[float]:
-        """By how many weights' gradients run beside the last transfers. `costs` are as `play` takes them."""
+        """By how many weights' gradients overlap with the last transfers. `costs` are as `play` takes them."""
         times = [0.0] * len(self._besides)
         for events, last in self.orders(len(costs) - 1):
             ends = play(events, costs)
@@ -71,7 +71,7 @@ def record(stage: Stage, first: int, count: int, besides: Sequence[int]) -> Orde
         del waiting[-1:]
     for chunk in range(count):
         recorder.wait(chunk, Needed.BY_WEIGHTS)
-    if not (recorder.queued or recorder.flying):  # there is nothing to run beside, so one ending does for all
+    if not (recorder.queued or recorder.flying):  # there is nothing to overlap with, so one ending does for all
         return Order(recorder.events, [recorder.finish(0)] * len(besides))
     return Order(recorder.events, [recorder.fork().finish(beside) for beside in besides])
 
@@ -149,7 +149,7 @@ class _Recorder:
         return False
 
     def finish(self, beside: int) -> int:
-        """The first `beside` of the weights' gradients run beside the last transfers. Returns the last event."""
+        """The first `beside` of the weights' gradients overlap with the last transfers. Returns the last event."""
         for number in self.gradients[:beside]:
             self.compute(-1, number)
         for chunk in range(len(self.unissued)):

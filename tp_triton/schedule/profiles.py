@@ -23,7 +23,7 @@ LINKS = {"nvlink": (900.0, 20.0), "pcie": (32.0, 30.0), "infiniband": (50.0, 50.
 _NVLINK_GBPS = {86: 28.0, 100: 100.0, 103: 100.0}
 _OTHER_NVLINK_GBPS = 50.0
 
-_CAUTIOUS_RATE = 0.9  # assumed of a GEMM beside a transfer, with which it shares the memory and the power
+_CAUTIOUS_RATE = 0.9  # assumed of a GEMM during a transfer, with which it shares the memory and the power
 
 _PEER_LEAD = 1.05  # a smaller one is within a timing's spread
 # Of the host's time for a GEMM's launch. `bench.host_time` measured 10 us against a GEMM's 28, up to the driver.
@@ -49,7 +49,7 @@ class Peer:
 class Profile:
     """A machine, as the cost model sees it. A field that a stored table lacks has its default.
 
-    Work in one chunk pays `all_reduce` or `scatter`, and `tflops`. A transfer that runs beside a GEMM pays `capped` or
+    Work in one chunk pays `all_reduce` or `scatter`, and `tflops`. A transfer that overlaps a GEMM pays `capped` or
     `capped_scatter`, and that GEMM has `sms - link_sms` SMs at `beside_rate`. Those three fields hold only for this
     `link_sms`, so whoever changes it must measure them again, or clear the two curves.
     """
@@ -67,7 +67,7 @@ class Profile:
     peer: Peer | None = None
     # An all-reduce on the capped communicator, at any sizes. Without it, the cap is taken to cost nothing.
     capped: Curve = ()
-    # One SM's rate in our GEMM beside a transfer, over its rate in `tflops`. The SMs left to the link are not in it:
+    # One SM's rate in our GEMM during a transfer, over its rate in `tflops`. The SMs left to the link are not in it:
     # for a GEMM of many waves it is `(alone_us * sms) / (beside_us * (sms - link_sms))`. More than 1 counts as 1.
     beside_rate: float = 1.0
     # A reduce-scatter on the capped communicator. Without it, the cap slows `scatter` as it slows `all_reduce`.
@@ -96,7 +96,7 @@ class Profile:
 
     @cached_property
     def over_peer(self) -> "Profile":
-        """The same machine with peer memory as its only link. Its kernel takes as few SMs alone as beside a GEMM."""
+        """The same machine with peer memory as its only link. Its kernel takes as few SMs alone as during a GEMM."""
         peer = self.peer
         assert peer is not None
         link: dict[str, Any] = dict(all_reduce=peer.all_reduce, scatter=peer.scatter, link_sms=peer.sms)
@@ -113,7 +113,7 @@ class Profile:
         return nbytes <= self.peer.all_reduce[-1][0] and _PEER_LEAD * us < self.link_us(kind, nbytes)
 
     def link_us(self, kind: str, nbytes: Numbers, capped: bool = False) -> Numbers:
-        """A transfer is `capped` if it runs beside a GEMM."""
+        """A transfer is `capped` if it overlaps with a GEMM."""
         return self._lines[kind == "all_reduce", capped](nbytes)
 
     @cached_property
@@ -224,7 +224,7 @@ def _timed_link(card: str, ranks: int, gbps: float) -> Profile:
 def cautious(profile: Profile, card: str, ranks: int) -> Profile:
     """With a price on the two things that no public timing covers, and that can make overlap lose.
 
-    A GEMM slows down beside a transfer. And the capped communicator loses bandwidth in proportion to the SMs that NCCL
+    A GEMM slows down during a transfer. And the capped communicator loses bandwidth in proportion to the SMs that NCCL
     would otherwise take on the link that `card` was timed on.
     """
     slowdown, latency = CARDS[card].nccl_sms[ranks >= 8] / profile.link_sms, min(us for _, us in profile.all_reduce)
@@ -235,7 +235,7 @@ def cautious(profile: Profile, card: str, ranks: int) -> Profile:
 def assumed(card: Card | None, ranks: int, spans_hosts: bool, nvlinks: int = 0) -> Profile:
     """The profile of a machine that has not been measured, where each GPU has `nvlinks` links to the other ranks'.
 
-    It is `cautious`, since nothing will notice a cut that loses. No card means CPUs, where gloo takes the GEMM's cores.
+    It is `cautious`, since nothing will notice a slow schedule. No card means CPUs, where gloo takes the GEMM's cores.
     """
     if card is None:
         cpu = flat_link(1.0, 200.0, ranks, "assumed CPUs with gloo")

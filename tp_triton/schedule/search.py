@@ -1,4 +1,4 @@
-"""Looks for the best cut of each length, in a fixed amount of work, since a layer's call waits for it.
+"""Looks for the best schedule of each length, in a fixed amount of work, since a layer's call waits for it.
 
 Sizes are counted in units, of which the tokens make at most 64, so every cost is read from a table made beforehand.
 The first round tries a family of shapes, and each later one moves a few units between the chunks of the best so far.
@@ -53,13 +53,13 @@ class Search:
             self._tables(_unit(1 << octave))
 
     def best_cuts(self, tokens: int, thorough: bool = False) -> list[tuple[float, tuple[int, ...]]]:
-        """The modelled time and sizes of the best cut found of each length, from one chunk up. `tokens` is a bucket."""
+        """The modelled time and sizes of the best schedule of each length, from one chunk up. `tokens` is a bucket."""
         unit = _unit(tokens)
         units, (table, fitted), (edges, largest) = tokens // unit, self._tables(unit), _shapes()
         ends = np.rint(edges * units).astype(int)
         sizes = fitted.take(shaped := ends[1] - ends[0])
         sizes += largest * (units - np.add.reduceat(sizes, _STARTS)).take(_LENGTHS, 0)
-        if units <= _CUTS:  # every cut in two is there, and fitting them to waves would only lose some
+        if units <= _CUTS:  # every split in two is there, and fitting them to waves would only lose some
             sizes[SLOTS[1]] = shaped[SLOTS[1]]
         times, best = self._round(sizes, table)
         for _ in range((_THOROUGH_ROUNDS if thorough else self.rounds) - 1):
@@ -68,7 +68,7 @@ class Search:
         return [(us, tuple(found[slots])) for us, slots in zip(times.min(1).tolist(), SLOTS) if us < np.inf]
 
     def _round(self, sizes: np.ndarray, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The times of `sizes`, and the best cut of each length."""
+        """The times of `sizes`, and the best schedule of each length."""
         times = self._batch.times_us(np.maximum(sizes, 0), table)
         return times, sizes[_EACH_SLOT, times.argmin(1).take(_LENGTHS)]
 
@@ -76,7 +76,7 @@ class Search:
         """The costs by units; and for each size, the one nearby that leaves the least of its last waves empty."""
         sizes = np.arange(_UNITS + 1)
         table = self._layer.steps.table(sizes * float(unit), self._profile)
-        table[:, 0] = np.inf  # a cut with an empty chunk is never the best
+        table[:, 0] = np.inf  # a schedule with an empty chunk is never the best
         gemms_us = reduce(add, table[self._gemm_rows])
         unit_us = (gemms_us[1:] / sizes[1:]).min()
         moves = np.array([0, -1, 1, -2, 2])[:, None]
@@ -96,7 +96,7 @@ def _unit(tokens: int) -> int:
 
 @cache
 def _shapes() -> tuple[np.ndarray, np.ndarray]:
-    """The fractions at which each chunk starts and ends, `[2, slots, cuts]`; and 1 for the largest chunk of a cut."""
+    """The fractions at which each chunk starts and ends, `[2, slots, cuts]`; and 1 for a schedule's largest."""
     edges, largest = [], []
     for count in COUNTS:
         shapes = list(_weights(count))

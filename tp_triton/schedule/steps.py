@@ -27,7 +27,7 @@ def gemm_us(m: Numbers, n: Numbers, k: Numbers, itemsize: int, sms: Numbers, pro
     """The arithmetic, or the memory traffic where that takes longer.
 
     With the whole card it is the faster of cuBLAS and our kernel. cuBLAS has so many tilings that its measured times
-    show no waves. On fewer SMs it runs beside a transfer, and is our kernel, in whole waves of its best tiling.
+    show no waves. On fewer SMs it overlaps a transfer, and is our kernel, in whole waves of its best tiling.
     """
     rows, columns, row_operations = _tiles(np.broadcast(m, n, sms).ndim)
     waves = np.ceil(np.ceil(m / rows) * np.ceil(n / columns) / sms)
@@ -44,7 +44,7 @@ def gemm_us(m: Numbers, n: Numbers, k: Numbers, itemsize: int, sms: Numbers, pro
 def grouped_us(
     step: Grouped | Gradient, tokens: Numbers, itemsize: int, sms: Numbers, profile: Profile, rate: float = GROUPED_RATE
 ) -> Numbers:
-    """With the picks spread evenly. Each expert that is picked has its weight read, and leaves half a tile empty."""
+    """With the tokens routed evenly. Each expert that gets any has its weight read, and leaves half a tile empty."""
     grouped = step.weight if isinstance(step, Gradient) else step
     assert isinstance(grouped, Grouped)
     (n, k), (experts, top_k, _) = grouped.weight, grouped.mixture

@@ -98,7 +98,7 @@ def gemm_key(card: Card, problem: Problem, sms: int | None = None) -> str:
 
 
 def _key_parts(key: str) -> tuple[str, str, bool]:
-    """The card and the GEMM, Triton's version, and whether it is beside a transfer."""
+    """The card and the GEMM, Triton's version, and whether it overlaps with a transfer."""
     card, _, rest = key.removesuffix(BESIDE).partition("|triton ")
     version, _, gemm = rest.partition("|")
     return f"{card}|{gemm}", version, key.endswith(BESIDE)
@@ -127,7 +127,7 @@ class Tables:
     def starting_points(self, card: Card, problem: Problem, sms: int) -> list[StartingPoint]:
         """The GEMM's entries under other keys that fit the card: this Triton's first, then those of the same kind.
 
-        Beside a transfer an SM gets one block, so a configuration that won with several says nothing there.
+        During a transfer an SM gets one block, so a configuration that won with several says nothing there.
         """
         gemm, version, beside = _key_parts(gemm_key(card, problem, sms))
         points = [

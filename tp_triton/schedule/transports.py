@@ -38,7 +38,7 @@ def settings() -> tuple[str, int]:
 
 
 def assumed_peer(profile: Profile, multicast: bool) -> Peer:
-    """Either half of an all-reduce moves the whole message in one direction, so it is taken to last as long."""
+    """A reduce-scatter or an all-gather moves the full message one way, so it is assumed to take as long."""
     sms = max(1, min(_MULTIMEM_SMS if multicast else _PLAIN_SMS, profile.sms // 4))
     if multicast:
         return Peer("peer memory on the published multimem curve", _MULTIMEM, _MULTIMEM, sms, True)

@@ -1,4 +1,4 @@
-"""The ways to run a layer's call, each with its own best chunks: by which transport, and cutting which GEMMs."""
+"""The ways to run a layer's call, each with its own best chunks: by which transport, and chunking which GEMMs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,7 +38,7 @@ def ways(work: Work, tokens: int, profile: Profile, backward: bool = False, free
     peer, transports = profile.peer, [False]
     if peer and 0 < buffer_bytes(work, tokens, backward) <= peer.nbytes:
         transports = [True] if peer.always else [False, True]
-    # Beside NCCL's 16 SMs and slow small messages, cutting only the last GEMM models no better, so it is not searched.
+    # With NCCL's 16 SMs and slow small messages, chunking only the last GEMM models no better, so it is not searched.
     last_only = True in transports and free and not backward and work.layer == "mlp" and not work.sequence_parallel
     return [Way(by_peer) for by_peer in transports] + ([Way(True, True)] if last_only else [])
 

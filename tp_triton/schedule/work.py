@@ -40,7 +40,7 @@ class Mixture(NamedTuple):
 
 
 class Grouped(NamedTuple):
-    """A GEMM with a weight for each expert, and a row for each of a token's picks."""
+    """A GEMM with a weight for each expert, and a row for each token and each expert that it is routed to."""
 
     weight: Gemm
     mixture: Mixture
@@ -79,7 +79,7 @@ class Send(NamedTuple):
 
 Step = Gemm | Grouped | Elementwise | Send
 PRODUCTS = Gemm, Grouped, Gradient
-# From a router's logits to its sorted picks, and back. These are Mixtral's, and each moves a few bytes a token.
+# From a router's logits to tokens sorted by expert, and back. These are Mixtral's. Each moves a few bytes a token.
 _ROUTER_KERNELS, _ROUTER_BACKWARD_KERNELS = 9, 12
 # Each takes 3 to 5 us on a CPU, and is assumed to take 10 more to launch, where a GEMM's launch is taken to be 45.
 _KERNELS_A_LAUNCH = 3
@@ -90,7 +90,7 @@ class Stage(NamedTuple):
 
     steps: tuple[Step, ...]  # of each chunk
     weights: tuple[Gradient, ...] = ()  # which follow the chunks
-    whole: bool = False  # it is not cut, and sends nothing
+    whole: bool = False  # it is not chunked, and sends nothing
 
 
 class Work(NamedTuple):
@@ -167,7 +167,7 @@ class Work(NamedTuple):
         alone, it is sent its slice of the thin `du` instead.
         """
         groups, dy = self._groups(), self._gather(Needed.NEXT, True)
-        whole = not self.sequence_parallel and self.frozen  # of what has no transfer, in a pass that may be cut
+        whole = not self.sequence_parallel and self.frozen  # of what has no transfer, in a pass that may be chunked
         x = () if self.frozen else self._gather(Needed.BY_WEIGHTS, True)
         slices = self.slices if self.frozen else 1  # of the tokens, for the gradient of a column layer's A
         if self.layer == "column":

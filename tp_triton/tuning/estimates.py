@@ -34,14 +34,14 @@ def _stacks(shard: Shard) -> int:
 
 
 def _stacked_factors(shard: Shard) -> int:
-    """The elements of LoRA's factors on the experts, which every rank holds whole. Gate and up share twice the rank."""
+    """The elements of LoRA's factors on the experts, which are replicated. Gate and up share twice the rank."""
     if not (shard.lora and shard.sizes.experts and shard.adapts_experts()):
         return 0
     return shard.sizes.experts.number * shard.lora.rank * (3 * shard.sizes.hidden + 5 * shard.sizes.intermediate)
 
 
 def _summed_bytes(shard: Shard) -> int:
-    """Of the gradients of the factors that all ranks hold whole, which one all-reduce a layer sums in fp32."""
+    """Of the gradients of the replicated factors, which one all-reduce a layer sums in fp32."""
     whole = shard.sizes.hidden * sum(rank for rank, _ in _adapters(shard)) + _stacked_factors(shard)
     return 4 * whole if shard.ranks > 1 else 0
 

@@ -106,7 +106,7 @@ def race(
 def measure_link_sms(mesh: DeviceMesh, shard: Shard, tokens: int, profile: Profile, timer: Timer) -> Profile:
     """`profile`, with as many SMs for the capped communicator as make an MLP in four chunks fastest.
 
-    With more its transfers are faster, and the GEMMs beside them slower. So the link is measured afterwards.
+    With more its transfers are faster, and the overlapped GEMMs slower. So the link is measured afterwards.
     """
     times, quarters = {}, (schedule.bucket(tokens) // 4,) * 4
     for count in _LINK_SMS if tokens >= _LEAST_TOKENS else ():

@@ -26,7 +26,7 @@ from tp_triton.sharding import span
 from tp_triton.timer import Call
 
 # "column" is Q, K and V as three layers, and "qkv" as one. "head" is the vocabulary's, and "loss" adds its loss.
-# Latent attention has "query" and "kv" in place of those. With experts, "mlp" is as wide as a token's picks together.
+# Latent attention has "query" and "kv" in place of those. With experts, "mlp" is as wide as a token's experts together.
 LAYERS = ("column", "qkv", "query", "kv", "head", "loss", "row", "mlp", "block")
 TARGETS = ("q", "k", "v", "o", "gate", "up", "down")  # of LoRA. An MLP with no gate has only "up" and "down".
 
@@ -231,6 +231,6 @@ class Shard(NamedTuple):
                 with unplugged(self.ranks, rank, profile) as group:
                     self.call(layer, self.inputs(layer, tokens, "meta", rank), group, train)()
         found = [gemm for gemm in calls if gemm.a.numel()]
-        if self.sequence_parallel and self.sizes.vocab and tokens <= SMALL_BATCH:  # a model decodes on whole tokens
+        if self.sequence_parallel and self.sizes.vocab and tokens <= SMALL_BATCH:  # a model decodes without slicing
             found += self._replace(sequence_parallel=False).gemms(tokens, profile)
         return found

@@ -27,7 +27,7 @@ _FINALISTS = 3
 def problems(shard: Shard, tokens: Sequence[int], card: Card, profile: Profile) -> dict[str, Trial]:
     """One GEMM for each table key: the largest that has it, on the SMs that it gets in the layer.
 
-    A GEMM that runs both alone and beside a transfer has a key for each.
+    A GEMM that runs both alone and during a transfer has a key for each.
     """
     found = [gemm for count in tokens for gemm in shard.gemms(count, profile)]
     gemms = [arranged(gemm, card) if isinstance(gemm, Gemm) else gemm for gemm in found]

@@ -19,7 +19,7 @@ _WHAT = "the comparison with the dense model"
 
 class _Alone(SilentLink):
     def send(self, kind: Kind, out: Tensor, source: Tensor, capped: bool) -> None:
-        if kind in ("all_gather", "reduce_scatter"):  # or the result would be stray memory
+        if kind in ("all_gather", "reduce_scatter"):  # or the result would be uninitialised
             out.zero_()
 
 

@@ -47,7 +47,7 @@ def step(
 
 
 def gradients(module: nn.Module, mesh: DeviceMesh | None = None) -> Results:
-    """Of the parameters, whole and in dense shapes. For a sharded module this is a collective.
+    """Of the parameters, gathered and in dense shapes. For a sharded module this is a collective.
 
     With `mesh`, a gradient that any of its ranks lacks is left out on all, so that none waits to gather it.
     """

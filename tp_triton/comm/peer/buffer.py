@@ -24,7 +24,7 @@ _MOST_KEPT = 4096
 
 
 def suits(kind: str, nbytes: int, dtype: torch.dtype, ranks: int) -> bool:
-    """Whether the kernel can carry such a message. The slices of a half must be whole vectors."""
+    """Whether the kernel can carry such a message. A gather or a scatter needs slices of whole vectors."""
     whole = kind == "all_reduce" or nbytes % (ranks * VECTOR_BYTES) == 0
     return nbytes > 0 and whole and kind in exchange.KINDS and dtype in exchange.DTYPES
 
@@ -58,7 +58,7 @@ class Buffer:
         return view
 
     def send(self, kind: str, out: Tensor, source: Tensor, slot: Tensor) -> None:
-        """On the current stream. An all-reduce's two ends may be `slot` itself, and so may a half's whole end."""
+        """On the current stream. Either tensor may be `slot` itself, if it is as large as the full message."""
         address, small = slot.data_ptr(), slot.nbytes <= IN_KERNEL_BYTES
         reads: Tensor | None = None  # what the kernel reads or writes outside the buffer
         writes: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Making a group's buffer, and holding it to the process group before any layer uses it."""
+"""Making a group's buffer, and comparing its sums with the process group's before any layer uses it."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -25,7 +25,7 @@ _KINDS: tuple[Kind, ...] = ("all_reduce", "reduce_scatter", "all_gather")
 def open_buffer(group: dist.ProcessGroup, device: torch.device, nbytes: int, profile: Profile) -> Buffer:
     """A collective. Raises `memory.Unusable` on all ranks, or on none."""
     shared = memory.share(group, device, nbytes)
-    # The interpreter has no SMs to leave free, and two blocks are enough to show that they share the work rightly.
+    # The interpreter has no SMs to leave free, and two blocks are enough to show that they divide the work correctly.
     blocks = 2 if INTERPRETED else assumed_peer(profile, shared.multicast is not None).sms
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         report = torch.zeros(1, dtype=torch.int32, device=device)

@@ -2,5 +2,5 @@
 
 In: `dense` has transformers and peft load the dense model, with weights that stay in their files (`deferred`, `files`),
 and `fill` reads this rank's slices of them. `load` does that for a model that is already sharded. Out: `save`, `shards`
-and `commit`. `together` makes a failure on one rank raise on all.
+and `commit`.
 """

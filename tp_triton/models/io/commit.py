@@ -17,7 +17,7 @@ from pathlib import Path
 _OF_MODEL = re.compile(r"model(\..+?)?(?:-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index(\..+)?\.json")
 _CONFIGS = ("config.json", "adapter_config.json")
 _LOCK = ".saving-lock"
-_NOTE = """A save into this folder was interrupted, so it holds no checkpoint now. Saving again mends it.
+_NOTE = """A save into this folder was interrupted, so it holds no checkpoint now. Saving again repairs it.
 The checkpoint from before had these files: {names}
 Those that are not in {previous} are still here. Move them there, and load that folder.
 """

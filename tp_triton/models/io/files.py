@@ -78,8 +78,8 @@ def read_tensors(paths: list[Any], reader: _Reader | None = None) -> dict[str, T
                         tensors[key] = file.get_tensor(key).clone()
         except SafetensorError as error:
             raise ValueError(
-                f"{path} is not a whole safetensors file ({error}): copy or download it again. A clone that was made "
-                "without Git LFS has only a pointer in its place."
+                f"{path} is not a complete safetensors file ({error}): copy or download it again. A clone that was "
+                "made without Git LFS has only a pointer in its place."
             ) from error
     return tensors
 

@@ -67,9 +67,8 @@ def fill(
         for _ in import_transformers().logging.tqdm(turns, desc="Loading shards") if bar else turns:
             sample = _carry_out(model, steps.pop(), mesh.device_type if mesh else device or "cpu")
             checksum = zlib.crc32(repr(sample).encode(), checksum)
-    if (
-        mesh and len(set(exchange_over(mesh.get_all_groups(), checksum, "the load"))) > 1
-    ):  # as when one host has an older copy of the folder
+    # One host may have an older copy of the folder.
+    if mesh and len(set(exchange_over(mesh.get_all_groups(), checksum, "the load"))) > 1:
         raise ValueError(f"the ranks found different values in {source}: give them all the same files, and load again")
 
 

@@ -78,7 +78,7 @@ def _load(model: nn.Module, source: Any, keywords: dict[str, Any], initialise: b
 
 
 class _EmptyIsNan(TorchFunctionMode):
-    """transformers makes a missing tensor by `empty_like`. It stays stray memory unless the family's code knows it."""
+    """transformers makes a missing tensor by `empty_like`. It stays uninitialised unless the family's code knows it."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})

@@ -43,7 +43,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, max_sha
 
     The model's own `save_pretrained` does the same, with transformers' or peft's arguments. The first rank of the mesh
     writes, and holds about one weight in host memory at a time. If it fails, every rank raises OSError, and a
-    checkpoint that was in `folder` is still whole. A kill may leave a folder that does not load, but never a mix of
+    checkpoint that was in `folder` is still intact. A kill may leave a folder that does not load, but never a mix of
     two checkpoints.
 
     Args:

@@ -1,4 +1,4 @@
-"""Saving and loading DTensors as a dense script does. A pickled DTensor holds one rank's shard, and looks whole."""
+"""Saving and loading DTensors as a dense script does. A pickled DTensor holds one rank's shard, and looks complete."""
 
 import dataclasses
 import os
