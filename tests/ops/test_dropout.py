@@ -1,9 +1,11 @@
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import tp_triton as tp
 from tests.support.helpers import DEVICE, assert_equal, from_all_ranks
+from tp_triton.compute import fallback
 from tp_triton.ops.attention import attend
 
 
@@ -32,6 +34,23 @@ def test_masks_agree_differ_and_replay(mesh, apart, sharded):
 def test_the_fallback_does_the_same(mesh, sharded):
     test_masks_agree_differ_and_replay(mesh, False, sharded)
     test_masks_agree_differ_and_replay(mesh, True, sharded)
+
+
+def test_the_fallback_draws_on_its_generators_device():
+    """CUDA refuses a CPU generator. Meta stands for it here, and would take any."""
+    devices = []
+
+    class Draws(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if generator := (kwargs or {}).get("generator"):
+                devices.append((generator.device.type, result.device.type))
+            return result
+
+    x = torch.ones(8, device="meta")
+    with Draws():
+        fallback.dropout(x, torch.empty_like(x), torch.tensor([7]), 0.5, 2.0)
+    assert devices == [("cpu", "cpu")]
 
 
 @pytest.mark.parametrize("p", [0.1, 1.0])

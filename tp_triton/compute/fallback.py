@@ -222,9 +222,10 @@ def rotary_tables(
 
 
 def dropout(x: Tensor, out: Tensor, seed: Tensor, p: float, scale: float) -> None:
+    """The mask is drawn on the CPU. `x` is on a GPU when a model's small copy is verified there."""
     generator = torch.Generator().manual_seed(int(seed))
-    keep = torch.rand(x.shape, generator=generator, dtype=torch.float32, device=x.device) >= p
-    torch.mul(x * keep, scale, out=out)
+    keep = torch.rand(x.shape, generator=generator, dtype=torch.float32, device="cpu") >= p
+    torch.mul(x * keep.to(x.device), scale, out=out)
 
 
 def pack(stacked: Tensor, diagonal: Tensor, layers: Sequence[Factors]) -> None:
