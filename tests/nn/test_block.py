@@ -71,6 +71,15 @@ def test_block(mesh, sequence_parallel, shape):
     assert_as_dense(ours, dense, randn(2, 12, 32, dtype=dtype))
 
 
+def test_a_block_from_the_meta_device_gets_the_constructors_weights(mesh):
+    torch.manual_seed(0)
+    expected = tp.full_state_dict(tp.ParallelBlock(12, 3, gated=True, mesh=mesh, device=DEVICE))
+    ours = tp.ParallelBlock(12, 3, gated=True, mesh=mesh, device="meta").to_empty(device=DEVICE)
+    torch.manual_seed(0)
+    ours.reset_parameters()
+    assert_equal(tp.full_state_dict(ours), expected)
+
+
 @pytest.mark.ranks(4)
 def test_a_large_residual_is_not_rounded_at_every_rank(mesh):
     ours, dense = block_pair(mesh, 32, dtype=torch.bfloat16, chunks=2)

@@ -96,6 +96,12 @@ class ParallelModule(nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def reset_parameters(self) -> None:
+        """Draws the weights of the layers inside anew, as the constructor does. A collective."""
+        layers: list[Any] = list(self.children())
+        for layer in layers:
+            layer.reset_parameters()
+
     def _settings(self) -> dict[str, Any]:
         """For the constructors of the layers inside."""
         return {name: getattr(self, name) for name in ("mesh", *SETTINGS)}

@@ -95,10 +95,6 @@ class FusedMLP(ParallelModule):
         hidden = activate(first(x), self.activation)
         return row(hidden * up[0](x) if up else hidden)
 
-    def reset_parameters(self) -> None:
-        for layer in self._layers():
-            layer.reset_parameters()
-
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, {super().extra_repr()}"
 
