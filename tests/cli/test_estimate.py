@@ -39,6 +39,13 @@ def test_the_ring_formula_and_the_warning(capsys, link, wire_ms, dominates):
     time = found["modelled"]
     assert sum(time["chunks"]) == 8192
     assert max(time["compute_ms"], time["link_ms"]) < time["overlapped_ms"] < time["serial_ms"]
+    assert not any("to launch" in warning for warning in found["warnings"])
+
+
+def test_a_total_above_compute_and_link_is_explained(capsys):
+    found = report(capsys, "--hidden 576 --tokens 128 --tp 4")
+    assert found["modelled"]["serial_ms"] > 2 * (found["modelled"]["compute_ms"] + found["modelled"]["link_ms"])
+    assert any("to launch" in warning for warning in found["warnings"])
 
 
 def block_of(mesh, sizes, dtype):

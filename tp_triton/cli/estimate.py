@@ -77,6 +77,11 @@ def run(arguments: Namespace) -> dict[str, Any]:
             "ms of compute, which no overlap can hide. Use fewer ranks, keep them within one node, and use FSDP2 or "
             "pipelining across nodes."
         )
+    if min(modelled["serial_ms"], modelled["overlapped_ms"]) > 1.1 * (modelled["compute_ms"] + modelled["link_ms"]):
+        warnings.append(
+            "the host takes longer to launch this layer than the GPU takes to run it, so the totals exceed compute "
+            "and link together. Use more tokens, or a CUDA graph."
+        )
     if idle := shard.ranks - cdiv(shard.sizes.heads, cdiv(shard.sizes.heads, shard.ranks)):
         warnings.append(f"{shard.sizes.heads} heads leave {idle} of the {shard.ranks} ranks idle in attention.")
     if shard.sizes.dropout and "block" in shard.layers():
