@@ -170,12 +170,11 @@ def lightning_run(start, folder, groups=None, resume=None, one_file=False):
 @pytest.mark.long
 def test_lightning_trains_validates_saves_and_resumes(mesh, family, groups, one_file, tmp_path):
     pytest.importorskip("lightning")
-    sizes = dict(n_inner=40) if one_file and torch.__version__ < "2.14" else {}
-    start = build(family, **sizes)
+    start = build(family)
     with alone():
         steps, validated, weights = lightning_run(start, tmp_path / f"dense{mesh.get_rank()}")
     with launched():
         assert_close(lightning_run(start, tmp_path, groups, one_file=one_file), (steps, validated, weights))
-        blank = build(family, **sizes)
+        blank = build(family)
         resumed = lightning_run(blank, tmp_path / "again", 3 - groups, tmp_path / "epoch=0.ckpt", one_file)
     assert_close(resumed, (steps[6:], validated[1:], weights))

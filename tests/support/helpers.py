@@ -24,10 +24,10 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
-def with_integer_weights(module, most=2):
+def with_integer_weights(module):
     with torch.no_grad():
         for parameter in module.parameters():
-            parameter.copy_(integers(*parameter.shape, most=most))
+            parameter.copy_(integers(*parameter.shape))
     return module.to(DEVICE)
 
 

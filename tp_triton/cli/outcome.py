@@ -51,10 +51,7 @@ def gather(
         "errors": errors,
         "weights": {"dense": sum(p.numel() for p in dense.parameters()), "ranks": list(weights)},
         "gemms": dict(Counter(backend for theirs in backends for backend in theirs)),
-        "collectives": {
-            phase: [event._asdict() | {"transport": event.transport} for event in events]
-            for phase, events in phases.items()
-        },
+        "collectives": {phase: [event._asdict() for event in events] for phase, events in phases.items()},
     }
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -78,10 +78,6 @@ class Model(Role):
     def finish(self, module: nn.Module) -> None:
         if self.transposes:
             module.register_load_state_dict_pre_hook(restore_transposed_entries)
-
-
-def _refuse(what: str, remedy: str) -> NoReturn:
-    raise NotImplementedError(f"{what} does not work on a sharded model: {remedy}")
 
 
 @dataclass(eq=False)

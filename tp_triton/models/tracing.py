@@ -100,8 +100,8 @@ class _Traced:
         return self._tracer.create_proxy("call_module", self._path, args, kwargs)
 
 
-def arguments_of(module: nn.Module, method: str = "forward") -> dict[str, inspect.Parameter]:
-    named = list(inspect.signature(getattr(type(module), method)).parameters.values())[1:]
+def arguments_of(module: nn.Module) -> dict[str, inspect.Parameter]:
+    named = list(inspect.signature(type(module).forward).parameters.values())[1:]
     return {each.name: each for each in named if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
