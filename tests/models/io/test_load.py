@@ -103,7 +103,7 @@ def test_a_bad_checkpoint_is_named_and_the_model_untouched(mesh, tmp_path):
     safetensors.save_file(state | {key: state[key].to(torch.int8)}, file)
     refused(ValueError, "quantized")
     file.write_bytes(file.read_bytes()[:-9])
-    refused(ValueError, "not a whole")
+    refused(ValueError, "not a complete")
     safetensors.save_file(state, file)
     (folder / "tokenizer_config.json").write_text("{}")  # which is no config of the model's
     assert_equal(tp.full_state_dict(tp.load_pretrained(model, folder)), dict(state))
