@@ -188,6 +188,15 @@ def test_a_change_after_sharding_takes_effect(mesh, reason):
 
 
 @pytest.mark.fallback
+def test_a_parameter_that_only_chooses_the_experts_gets_no_gradient(mesh):
+    """With zeros, weight decay would move it."""
+    router = (dense := model("glm4_moe")).model.layers[1].mlp.gate
+    router.e_score_correction_bias = nn.Parameter(router._buffers.pop("e_score_correction_bias"))
+    assert_blocks(traced(ours := sharded(dense, mesh), dense, tokens()))
+    assert ours.model.layers[1].mlp.gate.e_score_correction_bias.grad is None
+
+
+@pytest.mark.fallback
 def test_noise_in_training_is_left_to_the_models_own_code(mesh):
     ours = sharded(dense := model("mixtral", router_jitter_noise=1e-7), mesh)
     assert_blocks(traced(ours, dense, tokens()))

@@ -85,6 +85,7 @@ class Routing(NamedTuple):
     names: tuple[str, ...]  # of its tensors, the weight first
     top_k: int
     widens: tuple[bool, ...]  # whether its logits are fp32 for a 16-bit input, without autocast and with it
+    detached: tuple[str, ...]  # the tensors that only choose the experts, and so get no gradient, not even zeros
 
 
 def reading_of(module: nn.Module, style: Mixture, ranks: int) -> tuple[Routing, Mixing]:
@@ -127,10 +128,18 @@ def _probed_router(code: routers.Code, shapes: tuple[torch.Size, ...]) -> Routin
         fits = logits.shape == (len(x), shapes[0][0]) and weights.shape == indices.shape == (len(x), indices.shape[1])
         fits = fits and indices.dtype == torch.int64 and indices.min() >= 0 and indices.max() < shapes[0][0]
         if fits and is_pure and all(map(is_close, pieces, whole)):
-            return Routing(routers.register(code), code.names, indices.shape[1], tuple(widens))
+            return Routing(routers.register(code), code.names, indices.shape[1], tuple(widens), _unreached(code, given))
     except Exception:  # the model's own code, which may need more than a stand-in has
         pass
     return None
+
+
+def _unreached(code: routers.Code, given: Callable[[], list[Tensor]]) -> tuple[str, ...]:
+    with torch.inference_mode(False), torch.enable_grad():
+        x, *tensors = (each.requires_grad_() for each in given())
+        logits, weights, _ = code(x, tensors)
+        grads = torch.autograd.grad(logits.sum() + weights.sum(), tensors, allow_unused=True)
+    return tuple(name for name, grad in zip(code.names, grads) if grad is None)
 
 
 def _gating_of(experts: Any) -> Gating | None:
@@ -275,7 +284,8 @@ class Routed:
         held = role.used(_core(module, style.experts), _own(getattr(module, style.experts), _STACKS, role), padded)
         experts = Experts(*[held.get(name) for name in _STACKS])
         own = _own(getattr(module, str(style.router)), self.routing.names, role)
-        tensors: list[Any] = [*[own[name] for name in self.routing.names], None, None][:3]
+        own.update({name: own[name].detach() for name in self.routing.detached})
+        tensors: list[Any] = [*[own[name] for name in self.routing.names], None, None]
         gate: Any = getattr(module, style.gate) if style.gate else None
         weight = None if gate is None else _own(gate, ("weight",), role)["weight"]
         for key in _active(gate):  # in the factors' dtype, as peft computes it
@@ -284,8 +294,8 @@ class Routed:
         dtype, kind = compute_dtype(x), "cuda" if x.is_cuda else "cpu"
         autocast = dtype.itemsize == 2 and torch.is_autocast_enabled(kind)
         logits = torch.float32 if self.routing.widens[int(autocast)] else dtype
-        mixing = Mixing(*self.mixing[:-2], autocast, logits if compat.records_routers() else None)  # type: ignore[arg-type]
-        return experts, Router(*tensors, weight), mixing
+        mixing = Mixing(*self.mixing[:-2], autocast, logits if compat.records_routers() else None)
+        return experts, Router(tensors[0], tensors[1], tensors[2], weight), mixing
 
     def record(self, module: Any, logits: Tensor) -> None:
         """Shows transformers' hook on the router the logits of all the tokens, from which the auxiliary loss comes."""
