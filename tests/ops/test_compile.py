@@ -19,10 +19,11 @@ from tests.support.helpers import (
     on_whole_sequence,
     randn,
 )
-from tp_triton.ops import attention, column, flat, norm
+from tests.support.scenarios import Scenario
+from tp_triton.ops import attention, column, flat, norm, rotary
 from tp_triton.ops.add_norm import add_norm
 from tp_triton.ops.parallel import Parallel
-from tp_triton.ops.tensors import Norm
+from tp_triton.ops.tensors import Linear, Norm
 from tp_triton.verification import runner
 
 
@@ -50,7 +51,9 @@ def test_the_inside_of_an_op_is_never_compiled():
 
     @torch.compiler.disable(recursive=False)
     def given_up():
-        return torch.ops.tp_triton.column.default([x, weight, None], False, *options)
+        return torch.ops.tp_triton.column.default(
+            flat.flatten(column.Inputs(x, None, (Linear(weight),))), False, *options
+        )
 
     options = flat.flatten(column.Settings(Parallel("", 1, [3]), [-1], [-1]))
     torch.compiler.reset()
@@ -121,6 +124,8 @@ def test_opcheck_on_every_op(mesh):
 
     model, q, ops = Model(mesh), randn(1, 2, 4, 8), torch.ops.tp_triton
     norming = norm.Settings("", False, 1e-5, False, False, q.dtype)
+    mixture = Scenario("experts", False)
+    mixture.parallel = mixture.parallel._replace(group=model.head.group)
     with Record():
         model(torch.randint(11, (2, 6)).to(DEVICE)).backward()
         add_norm(q.clone().requires_grad_(), q, Norm(q[0, 0, 0], None), norming)[0].sum().backward()
@@ -128,6 +133,8 @@ def test_opcheck_on_every_op(mesh):
         ops.stay_in_step.ordered(model.head.group, False)
         seeded = attention.Inputs(q.clone().requires_grad_(), q + 1, q + 2, None, torch.tensor([1]))
         attention.OP.apply(seeded, attention.Settings("", 0.5, True, False))[0].sum().backward()
+        rotary.rotate_by_tables(rotary.TableInputs(q, q + 1, q[0, :1], q[0, 1:]), 2, False, q.dtype)
+        mixture.call(*[tensor.requires_grad_() for tensor in mixture.tensors]).sum().backward()
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tp_triton::")}
     assert {op.name().removesuffix(".ordered") for op in calls} == {name.removesuffix(".ordered") for name in defined}
     for op, arguments in calls.items():
