@@ -15,6 +15,8 @@ from tests.support.model_results import assert_as_dense, results, sharded, token
 from tests.support.models import adapted, as_loaded, assert_close, gradients, transformers, wait
 from tests.support.ranks import DEVICE
 from tp_triton.models import experts, layer
+from tp_triton.ops import experts as experts_op
+from tp_triton.ops import library
 from tp_triton.verification import rounding
 
 FAMILIES = ["qwen2_moe", "mixtral", "qwen3_moe", "deepseek_v3", "glm4_moe", "gpt_oss"]
@@ -157,6 +159,23 @@ def test_compiled_as_one_graph(mesh, family, sequence_parallel):
     torch.compiler.reset()
     ours.compile(backend="aot_eager", fullgraph=True)
     assert_blocks(traced(ours, dense, inputs | dict(use_cache=False)))
+
+
+@pytest.mark.long
+def test_a_rehearsal_that_repeats_the_forward_pass_indexes_by_no_stray_memory(mesh):
+    """Backward does repeat it in a compiled checkpoint. The gradients of the experts' biases index by the picks."""
+    dense = model("gpt_oss", num_hidden_layers=1, intermediate_size=16)
+    ours, apply, new = sharded(dense, mesh), library._Layer.apply, experts_op._new_routing
+
+    def repeating(call, *tensors):
+        return apply(call._replace(again=call.op == "expert_block"), *tensors)
+
+    def stray(*arguments):
+        (routed := new(*arguments)).indices.fill_(1000)
+        return routed
+
+    with mock.patch.object(library._Layer, "apply", repeating), mock.patch.object(experts_op, "_new_routing", stray):
+        assert_blocks(traced(ours, dense, tokens(1, 3)))
 
 
 def gated_otherwise(mixture):

@@ -142,7 +142,9 @@ class _Forward(_Experts):
         given = mixing.code, mixing.autocast, x, *self.inputs.router, take_any(self.logits, chunk.rows), *routed[1:]
         if (watcher := launcher.this_thread.watcher) is not None:
             watcher.call(routers.route, *given)
-        elif not trace.this_thread.rehearsing:
+        elif trace.this_thread.rehearsing:  # whose backward pass may go on to index by them
+            routed.indices.zero_()
+        else:
             routers.route(*given)
         if routed.scales is not None:
             shared.mul_(routed.scales)
