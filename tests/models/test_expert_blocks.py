@@ -178,6 +178,16 @@ def test_a_rehearsal_that_repeats_the_forward_pass_indexes_by_no_stray_memory(me
         assert_blocks(traced(ours, dense, tokens(1, 3)))
 
 
+@pytest.mark.fallback
+def test_the_bias_on_the_choice_may_change_before_backward():
+    dense = model("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0)
+    for each in (ours := sharded(dense, None), dense):
+        loss = each(**tokens()).loss
+        each.model.layers[0].mlp.gate.e_score_correction_bias[::2] += 1
+        loss.backward()
+    assert_as_dense(gradients(ours), gradients(dense))
+
+
 def gated_otherwise(mixture):
     mixture.experts._apply_gate = lambda both: both.chunk(2, -1)[0].tanh()
 

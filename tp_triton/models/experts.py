@@ -317,7 +317,9 @@ def _own(module: Any, names: Sequence[str], role: "ShardedExperts") -> dict[str,
     """This rank's part of those parameters and buffers that the module has, with any adapters on them added."""
     core = compat.base_of(module)
     held = {name: local(core._parameters[name]) for name in names if name in core._parameters}
-    held.update({name: core._buffers[name] for name in names if name in core._buffers})
+    for name in names:
+        if name in core._buffers:  # backward routes again, and by then the load may have been rebalanced in place
+            held[name] = core._buffers[name].clone() if torch.is_grad_enabled() else core._buffers[name]
     while compat.is_parameter_lora(module):
         name = module.parameter_name
         split = core.splits[name] if role_of(core, ShardedExperts) is not None else None
