@@ -302,6 +302,16 @@ def test_the_check_passes_on_real_weights_of_recognised_families(mesh, name):
     assert max(check["weights"]["ranks"]) < 0.6 * check["weights"]["dense"]
 
 
+@pytest.mark.fallback
+@pytest.mark.long
+def test_the_check_takes_a_mixture_of_experts(mesh, tmp_path):
+    if mesh.get_local_rank() == 0:
+        build("qwen2_moe", num_hidden_layers=1).save_pretrained(tmp_path)
+    wait(mesh)
+    report = check_model(str(tmp_path), mesh, torch.float32)
+    assert report["passed"], report["errors"]
+
+
 @pytest.mark.slow
 def test_the_command_passes_through_the_kernels(tmp_path, capfd):
     folder = with_tokenizer(tmp_path)

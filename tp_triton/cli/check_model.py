@@ -115,6 +115,8 @@ def in_float64(model: Any) -> Any:
     With those casts the reference would share PyTorch's rounding errors, and ours would count as the larger.
     """
     exact = copy.deepcopy(model).double()
+    if hasattr(exact, "set_experts_implementation"):
+        exact.set_experts_implementation("eager")  # PyTorch's grouped GEMM has no float64
     forward = exact.forward
 
     def widened(*args: Any, **kwargs: Any) -> Any:
