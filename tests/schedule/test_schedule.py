@@ -16,7 +16,7 @@ from tp_triton.schedule import order, profiles, search, steps, transports
 from tp_triton.schedule.batch import COUNTS, SLOTS, Batch
 from tp_triton.schedule.cost import best_backward, layer_of, timeline, total_us
 from tp_triton.schedule.ways import buffer_bytes
-from tp_triton.schedule.work import Work
+from tp_triton.schedule.work import Mixture, Work
 from tp_triton.sharding import Split
 
 NVLINK = profiles.preset("nvlink", 8)
@@ -298,3 +298,14 @@ def test_slice_then_join_is_the_identity(leading, dim, ranks, transposed):
     pieces = [split.slice(split.from_dense(dense), ranks, rank) for rank in range(ranks)]
     assert torch.equal(split.to_dense(torch.cat(pieces, split.dim)), dense)
     assert all(torch.equal(*pair) for pair in zip(pieces, split.from_dense(dense).chunk(ranks, split.dim)))
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_router_gets_the_same_chunks_in_every_pass(sequence_parallel):
+    profile, tokens = profiles.preset("nvlink", 8), 16384 // (8 if sequence_parallel else 1)
+    work = Work("block", 4096, (512, 0), 8, False, sequence_parallel, mixture=Mixture(8, 2, 1792))
+    sizes = schedule.plan(work, tokens, None, profile).sizes
+    assert len(sizes) > 1
+    for each in (work, work._replace(frozen=True)):
+        assert schedule.plan(each, tokens, None, profile, training=True).sizes == sizes
+        assert schedule.plan_backward(each, tokens, None, profile).sizes in (sizes, (tokens,))

@@ -166,15 +166,13 @@ class _Forward(_Experts):
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
     call, (y, *wanted) = _work_of(inputs, settings, settings.mixing.width), results
     replicated = block.replicated(inputs.block) | {"the router's weight": inputs.router.first}
-    flow = parallel.begin(call, settings.block.parallel, matrix(inputs.block.x), _FORWARD, replicated)
+    flow = parallel.begin(
+        call, settings.block.parallel, matrix(inputs.block.x), parallel.forward_pass(saved), replicated
+    )
     logits, restore = flow.tokens.in_gathered_order(wanted)
     mix = _Forward(flow, inputs, settings.mixing, saved, logits[0] if logits else None)
     block.run_forward(flow, inputs.block, settings.block, y, None if saved is None else saved.block, mix)
     restore()
-
-
-# Inference takes training's chunks too. A reentrant checkpoint runs both, and they must pick the same experts.
-_FORWARD: parallel.Pass = "training"
 
 
 class _Backward(_Experts):
@@ -285,7 +283,7 @@ def backward(inputs: Inputs, settings: Settings, saved: Saved, grads: Results, d
     d_logits = next(iter(flow.tokens.to_gathered_order(grads[1:])), None)
     beside = partial(
         _Backward, inputs=inputs, mixing=settings.mixing, saved=saved, d=d, d_logits=d_logits,
-        routed=parallel.chunks_of(call, shared, _FORWARD),
+        routed=parallel.chunks_of(call, shared, "training"),
     )  # fmt: skip
     block.run_backward(flow, inputs.block, settings.block, saved.block, grads[0], d.block, beside)
 

@@ -38,7 +38,8 @@ def plan(work: Work, tokens: int, chunks: int | None, profile: Profile, training
     There the backward pass has to take the same chunks, so in `training` they are chosen for both together.
     """
     total, best = tokens * work.slices, dict[bool, Schedule]()
-    passes = _Passes(True, training and work.sequence_parallel)
+    # A reentrant checkpoint runs the forward pass both ways, and a router must then get the same chunks, and so bits.
+    passes = _Passes(True, training and work.sequence_parallel and work.mixture is None)
 
     def time_us(found: Schedule) -> float:
         own, machine = found.way.of(work, total, profile)
