@@ -135,7 +135,8 @@ class Merges(Role):
 
 def _on_gathered(layer: Any, method: Any, *args: Any, **kwargs: Any) -> None:
     meet(widest_mesh(layer), f"{method.__name__}() of an adapter")
-    with torch.no_grad(), gathered(layer, keeps=lambda owner, _: owner is not compat.core_of(layer)) as dense:
+    base = compat.base_of(layer) if compat.is_parameter_lora(layer) else layer.base_layer
+    with torch.no_grad(), gathered(layer, keeps=lambda owner, _: owner is not base) as dense:
         method.__func__(dense, *args, **kwargs)
 
 
