@@ -34,7 +34,12 @@ works = st.builds(
     st.sampled_from([2, 4, 8]),
     **dict.fromkeys(("peer", "copies", "last_only"), st.just(False)),  # the schedule sets these
     adapters=st.just(()) | st.tuples(*[st.sampled_from([0, 1, 16, 256])] * 4),
-).map(lambda work: work._replace(adapters=work.adapters[: len(work.weights())]))
+    mixture=st.none() | st.builds(Mixture, st.integers(1, 256), st.integers(1, 8), st.integers(1, 2048)),
+).map(
+    lambda work: work._replace(
+        adapters=work.adapters[: len(work.weights())], mixture=work.mixture if work.layer == "block" else None
+    )
+)
 SLOW_BESIDE = replace(NVLINK, capped=tuple((size, 1.5 * us) for size, us in NVLINK.all_reduce), beside_rate=0.8)
 links = st.sampled_from([SLOW_BESIDE, *(profiles.preset(link, 8) for link in profiles.LINKS)])
 LAYERS = [

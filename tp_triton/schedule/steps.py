@@ -89,9 +89,7 @@ class Steps:
         others = [step for step in steps if isinstance(step, Elementwise)]
         none, one = (np.array([sides(step, tokens) for step in gemms], float).T[..., None].copy() for tokens in (0, 1))
         self._itemsize, self._fixed_sides, self._sides_per_token = work.itemsize, none, one - none
-        # A layer has all-reduces, or else gathers and scatters, which share a curve.
-        self._kind = sends[0].kind if sends else "all_reduce"
-        self._sent = np.array([work.message_bytes(step.kind, 1, step.width) for step in sends], float)[:, None]
+        self._sent = [(step.kind, float(work.message_bytes(step.kind, 1, step.width))) for step in sends]
         self._elementwise = Elementwise(*np.array(others, float).reshape(-1, 2).T[..., None])
         # Where `table` has each step's time. `None` is the zero that pads the shorter parts.
         paired = (gemms, self._grouped, sends)
@@ -105,12 +103,14 @@ class Steps:
         """`[2 * len(parts), len(tokens)]`: each part's time alone, and then with a transfer and a GEMM side by side."""
         shape = (self._fixed_sides + self._sides_per_token * tokens).reshape(3, -1)
         sms = np.array([profile.sms, profile.sms - profile.link_sms], float)[:, None]
-        sent = self._sent * tokens
         times = (
             gemm_us(shape[0], shape[1], shape[2], self._itemsize, sms, profile).reshape(-1, len(tokens)),
             *(grouped_us(step, tokens[None], self._itemsize, own, profile) for own in sms for step in self._grouped),
-            profile.link_us(self._kind, sent),
-            profile.link_us(self._kind, sent, capped=True),
+            *(
+                profile.link_us(kind, size * tokens[None], capped)
+                for capped in (False, True)
+                for kind, size in self._sent
+            ),
             elementwise_us(self._elementwise, tokens, profile),
             np.zeros((1, len(tokens))),
         )
