@@ -49,7 +49,7 @@ def _step(model: Any, call: ModelCall, ids: Tensor, compiled: dict[str, Any] | N
     if call.step == "decode step":
         with torch.no_grad():
             filled = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
-    return {"training step": train, LORA_TRAINING: train, "prefill": prefill, "decode step": decode}[call.step]
+    return {"prefill": prefill, "decode step": decode}.get(call.step, train)
 
 
 def rows(call: ModelCall, mesh: DeviceMesh, rig: Rig, real: bool) -> Iterator[Row]:
