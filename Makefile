@@ -6,6 +6,10 @@ OLDEST_FILES = kernels/test_* compute/test_* comm/test_link* comm/test_lockstep 
 	comm/test_cuda_stand_ins ops/test_compile* ops/test_attention_cuda ops/test_head_loss nn/test_guards nn/test_*checkpoints \
 	models/test_* models/io/test_* integrations/test_* cli/test_models docs/test_examples
 OLDEST_TESTS ?= $(wildcard $(OLDEST_FILES:%=tests/%.py))
+# The cases of a test in these lean on the same names, so there one of each runs.
+OLDEST_ONE_CASE = compute/test_first_use compute/test_cublas compute/test_grouped comm/test_link_measuring comm/test_lockstep \
+	models/test_expert_blocks models/test_fused_lora models/test_decoding models/test_rotary models/test_replaced_code \
+	models/test_pinned models/io/test_as_transformers integrations/test_peft integrations/test_trl
 
 .PHONY: demo test test-all test-oldest coverage lint
 
@@ -22,7 +26,8 @@ test-all: .venv/installed
 
 # The other end of the supported versions. To save time, only the tests that lean on private or changing names.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest $(PYTEST_ARGS) -m "oldest or not (slow or hub)" $(OLDEST_TESTS)
+	.venv-oldest/bin/python -m pytest $(PYTEST_ARGS) -m "oldest or not (slow or hub)" $(OLDEST_TESTS) \
+		$(OLDEST_ONE_CASE:%=--one-case=tests/%.py)
 
 coverage: .venv/installed
 	.venv/bin/coverage run -m pytest $(PYTEST_ARGS)

@@ -32,6 +32,7 @@ from tp_triton.schedule import tables  # noqa: E402
 def pytest_addoption(parser):
     parser.addoption("--write-docs", action="store_true", help="renew the parts of the manual that tests write")
     parser.addoption("--part", choices=["quick", "rest"], help="only what `make test` runs, or only the other tests")
+    parser.addoption("--one-case", action="append", default=[], metavar="FILE", help="one case of each test in it")
 
 
 def pytest_generate_tests(metafunc):
@@ -40,22 +41,23 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("mesh", marker.args if marker else [2], ids=lambda count: f"{count}ranks")
 
 
-def quick_ones(items):
-    """One case of every test that takes seconds at most: its first on two ranks, if it has one."""
+def first_cases(items):
+    """One case of every test: its first on two ranks, if it has one."""
     chosen = {}
     for item in sorted(items, key=lambda item: "2ranks" not in item.name):
-        if not any(map(item.get_closest_marker, ("slow", "long", "hub"))):
-            chosen.setdefault((item.path, item.originalname), item)
+        chosen.setdefault((item.path, item.originalname), item)
     return set(chosen.values())
 
 
 def pytest_collection_modifyitems(config, items):
     """Files with slow tests go first, so that the short ones even out the workers' ends."""
+    sampled = [item for item in items if item.nodeid.partition("::")[0] in config.getoption("--one-case")]
+    left_out = set(sampled) - first_cases(sampled)
     if part := config.getoption("--part"):
-        quick = quick_ones(items)
-        left_out = set(items) - quick if part == "quick" else quick
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
+        quick = first_cases(item for item in items if not any(map(item.get_closest_marker, ("slow", "long", "hub"))))
+        left_out |= set(items) - quick if part == "quick" else quick
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
 
