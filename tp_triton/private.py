@@ -4,7 +4,8 @@ import copy
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial, wraps
 from typing import Any, NamedTuple, Self
@@ -40,6 +41,18 @@ def when_destroyed(group: dist.ProcessGroup, callback: Callable[[], None]) -> No
     if not isinstance(tables[group], _Ranks):
         tables[group] = _Ranks(tables[group])
     weakref.finalize(tables[group], callback).atexit = False
+
+
+@contextmanager
+def naming_local_groups(name: str) -> Iterator[None]:
+    """For a group that only its members create. torch 2.11 hashes each one's count of groups, which may differ."""
+    c10d: Any = dist.distributed_c10d
+    usual = c10d._process_group_name
+    c10d._process_group_name = lambda ranks, use_hashed_name: name if use_hashed_name else usual(ranks, False)
+    try:
+        yield
+    finally:
+        c10d._process_group_name = usual
 
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:

@@ -4,6 +4,7 @@ Its manager can already run on several ranks: the first takes the requests, and 
 of each step, so that all schedule alike. This gives it the group, and closes the ways in which the ranks could part.
 """
 
+import uuid
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import numpy as np
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from tp_triton import private
 from tp_triton.comm.groups import link_named, report_failure
 from tp_triton.models.attention import LocalConfig, ShardedAttention
 from tp_triton.models.roles import Role, View, overrides, require_methods, role_of
@@ -41,12 +43,14 @@ class BatchesTogether(Role):
     def begin(self, model: Any, dense: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         link = link_named(self.group)
         assert link.group is not None
+        name = uuid.uuid4().hex  # of the group that the manager makes for itself
         if link.health:
-            link.exchange("init_continuous_batching()", None, _ONE_CALL)
+            name = link.exchange("init_continuous_batching()", name, _ONE_CALL)[0]
         # Only while the manager reads it, or transformers would take the model for one that it has sharded itself.
         vars(model)["_device_mesh"] = DeviceMesh.from_group(link.group, model.device.type) if link.health else None
         try:
-            manager = dense(*args, **kwargs)
+            with private.naming_local_groups(name):
+                manager = dense(*args, **kwargs)
         finally:
             del vars(model)["_device_mesh"]
         if "tp_group" not in vars(manager):  # or it was kept from an earlier call
