@@ -1,6 +1,6 @@
 """A few layers of Llama 3 8B and 70B with the head: time and peak memory of prefill, decoding, training and LoRA.
 
-It also times a training step of a few layers of Mixtral.
+On real ranks it also times a training step of a few layers of Mixtral.
 Under torchrun it runs beside transformers' own tensor parallelism, eager and compiled. Alone on a GPU, it runs as the
 first of 8 ranks over the emulated link. Without a GPU for each rank it is a dry run at tiny sizes, on gloo.
 """
@@ -25,8 +25,9 @@ def run(out: Path, only: str, dry_run: bool, mesh: DeviceMesh | None) -> tuple[P
     rig = Rig(torch.empty(0, device=mesh.device_type if mesh else "cuda").device, dry_run)
     document = results.new(f"{mesh.size()} x {rig.name}" if mesh else rig.name, results.PIPELINE, dry_run)
     path = out / f"model-{results.file_name(document)}"
-    if not (calls := [call for call in rig.sizes.model_calls() if only.lower() in call.name.lower()]):
-        raise ValueError(f"no case has {only!r} in its name: {[call.name for call in rig.sizes.model_calls()]}")
+    every = rig.sizes.model_calls(real=mesh is not None)
+    if not (calls := [call for call in every if only.lower() in call.name.lower()]):
+        raise ValueError(f"no case has {only!r} in its name: {[call.name for call in every]}")
     for call in calls:
         case = {"suite": "model" if mesh else "model-emulated", "case": call.name, "tokens": call.tokens}
         for row in model_row.rows(call, mesh, rig, real=True) if mesh else model_row.emulated(call, rig):

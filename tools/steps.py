@@ -77,7 +77,7 @@ def _cases(sizes: Sizes, shape: Shape, tokens: int, sequence_parallel: bool) -> 
         return overlaps
     models = [
         Case("model-emulated", call.name, tokens, partial(model_row.emulated, call))
-        for call in sizes.model_calls()
+        for call in sizes.model_calls(real=False)
         if (call.shape.name, call.tokens) == (shape.name, tokens)
     ]
     return [*(case for suite in (gemm, mlp, decode) for case in suite.cases(sizes, shape, tokens)), *overlaps, *models]

@@ -79,13 +79,13 @@ class Sizes(NamedTuple):
     sequence: int
     mixture: Shape
 
-    def model_calls(self) -> list[ModelCall]:
-        """Of the Llamas, each on as many ranks as the first shape, and of the mixture of experts."""
+    def model_calls(self, real: bool = True) -> list[ModelCall]:
+        """Of the Llamas, each on as many ranks as the first shape, and on `real` ranks of the mixture of experts."""
         llamas = [shape._replace(ranks=self.shapes[0].ranks) for shape in self.shapes if shape.gated]
         steps = {"prefill": self.tokens[0], "training step": self.tokens[0], "decode step": self.decode_tokens[0]}
         steps[LORA_TRAINING] = self.tokens[0]
         calls = [ModelCall(shape, step, tokens) for shape in llamas for step, tokens in steps.items()]
-        return [*calls, ModelCall(self.mixture, EXPERT_TRAINING, self.tokens[0])]
+        return [*calls, ModelCall(self.mixture, EXPERT_TRAINING, self.tokens[0])] if real else calls
 
     def token_counts(self) -> list[int]:
         return list(dict.fromkeys((*self.tokens, *self.overlap_tokens, *self.decode_tokens)))
