@@ -41,7 +41,7 @@ def _gated_backward(grad: Tensor, gate: Tensor, up: Tensor, gating: Gating) -> t
     return d_gate.where(within(gate, limit), 0), d_up.where(within(up.abs(), limit), 0)
 
 
-def _in_halves(x: Tensor) -> Tensor:
+def in_halves(x: Tensor) -> Tensor:
     """From columns in which gate and up alternate, to all of gate and then all of up."""
     return torch.cat([x[:, ::2], x[:, 1::2]], 1)
 
@@ -52,7 +52,7 @@ def grouped(call: Grouped) -> None:
 
     def in_order(x: Tensor, halves: bool) -> Tensor:
         rows = x[order // (len(order) // len(x))]
-        return _in_halves(rows) if halves else rows
+        return in_halves(rows) if halves else rows
 
     a = in_order(call.a, call.halves == 1)
     with torch.autocast(a.device.type, enabled=False):

@@ -100,6 +100,13 @@ def is_parameter_lora(module: Any) -> bool:
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
 
 
+def applied_adapters(layer: Any) -> list[str]:
+    """Those that a call of peft's layer would apply. Any other module, or None, has none."""
+    if not (is_lora(layer) or is_parameter_lora(layer)) or layer.disable_adapters or layer.merged:
+        return []
+    return [key for key in layer.active_adapters if key in layer.lora_A]
+
+
 def stacked_factors(wrapper: Any, a: Tensor, b: Tensor) -> list[Tensor]:
     """Two stacks whose product, expert by expert, is what such a wrapper adds to its parameter."""
     count = wrapper.num_experts

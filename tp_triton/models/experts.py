@@ -271,7 +271,7 @@ class Routed:
         gate: Any = getattr(module, style.gate) if style.gate else None
         if gate is not None and compat.base_of(gate)._parameters["bias"] is not None:
             return f"{style.gate} has a bias"
-        for key in _active(gate):
+        for key in compat.applied_adapters(gate) if compat.is_lora(gate) else []:
             dropout = gate.lora_dropout[key]
             if (dropout.training and getattr(dropout, "p", 0) > 0) or gate.lora_B[key]._parameters["bias"] is not None:
                 return f"{style.gate} has an adapter with dropout or a bias"
@@ -288,7 +288,8 @@ class Routed:
         tensors: list[Any] = [*[own[name] for name in self.routing.names], None, None]
         gate: Any = getattr(module, style.gate) if style.gate else None
         weight = None if gate is None else _own(gate, ("weight",), role)["weight"]
-        for key in _active(gate):  # in the factors' dtype, as peft computes it
+        for key in compat.applied_adapters(gate) if compat.is_lora(gate) else []:
+            # In the factors' dtype, as peft computes it.
             a, b = (local(factor[key]._parameters["weight"]) for factor in (gate.lora_A, gate.lora_B))
             weight = weight + (b.T * a).sum(0, keepdim=True) * gate.scaling[key]
         dtype, kind = compute_dtype(x), "cuda" if x.is_cuda else "cpu"
@@ -304,13 +305,6 @@ class Routed:
 
 def _experts_role(experts: nn.Module) -> Any:
     return role_of(experts, ShardedExperts)
-
-
-def _active(layer: Any) -> list[str]:
-    """The adapters that a call of that linear layer would apply."""
-    if layer is None or not compat.is_lora(layer) or layer.disable_adapters or layer.merged:
-        return []
-    return [key for key in layer.active_adapters if key in layer.lora_A]
 
 
 def _own(module: Any, names: Sequence[str], role: "ShardedExperts") -> dict[str, Any]:

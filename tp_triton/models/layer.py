@@ -140,9 +140,7 @@ class Names(NamedTuple):
 
     qkv: tuple[str, ...]  # none if attention reads its input in other ways too, and so projects it itself
     out: str
-    mlp: tuple[
-        str, ...
-    ]  # the activated layer, the one that it gates if any, and the row layer. Beside experts, the shared one's.
+    mlp: tuple[str, ...]  # the activated layer, any that it gates, and the row layer. With experts, the shared one's.
     norms: tuple[str, ...]
     head_norms: tuple[str, ...]
     called: tuple[str, ...]  # the prefixes of parts that attention still calls itself, so they may have any code
@@ -431,7 +429,7 @@ class _Steps:
         self.parts, self.group, self.scattered = parts, group, scattered
         linears = (*read.qkv, read.out, *read.mlp)
         names = [*read.norms, *read.head_norms, *[_base_name(parts, name) for name in linears]]
-        self.keys = {name: self.adapters(name) for name in linears if _base_name(parts, name) != name}
+        self.keys = {name: compat.applied_adapters(parts[name]) for name in linears if _base_name(parts, name) != name}
         factors = [f"{name}.lora_{side}.{key}" for name, keys in self.keys.items() for key in keys for side in "AB"]
         self.held = held = {name: list(_tensors(parts[name])) for name in (*names, *factors)}  # weight and bias
         self.fused = False  # whether there are adapters, and the ops compute them
@@ -462,15 +460,8 @@ class _Steps:
             return isinstance(part, Projection) and part.used is not None
         return fused_factor or self.scattered or bool(_role(part, Replicated).summed_over)
 
-    def adapters(self, name: str) -> list[str]:
-        """The LoRA adapters that a call of that linear layer would apply."""
-        layer = self.parts[name]
-        if _base_name(self.parts, name) == name or layer.disable_adapters or layer.merged:
-            return []
-        return [key for key in layer.active_adapters if key in layer.lora_A]
-
     def apart(self, name: str) -> list[str]:
-        """Those of them that run beside the layer's op, one by one."""
+        """The adapters of that linear layer that run beside the layer's op, one by one."""
         return [] if self.fused else self.keys.get(name, [])
 
     def drops(self, name: str | None) -> bool:

@@ -16,8 +16,7 @@ from tp_triton.sharding import Split, local
 
 def adapted(wrapper: Any, shard: Tensor, split: Split | None, group: str, ranks: int, rank: int) -> Tensor:
     """`shard` is this rank's part of the parameter that peft's `wrapper` adapts. With no `split`, it is all of it."""
-    is_on = not (wrapper.disable_adapters or wrapper.merged)
-    keys = [key for key in wrapper.active_adapters if key in wrapper.lora_A] if is_on else []
+    keys = compat.applied_adapters(wrapper)
     choose_together(
         "adapters on a parameter", group, "a parameter's adapters", None if len(keys) > 0 else "they are off"
     )

@@ -81,7 +81,7 @@ def replicated(inputs: Inputs) -> dict[str, Tensor | None]:
 
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
     call, which = describe(inputs, settings), parallel.forward_pass(saved)
-    flow = parallel.begin(call, settings.parallel, matrix(inputs.x), which, replicated(inputs))
+    flow = parallel.begin(call, settings.parallel, inputs.x, which, replicated(inputs))
     run_forward(flow, inputs, settings, results[0], saved)
 
 

@@ -18,6 +18,7 @@ from tp_triton import trace
 from tp_triton.comm.pipeline import Program, Transfer
 from tp_triton.compute.backend import backend_for
 from tp_triton.compute.grouped import grouped
+from tp_triton.compute.grouped_torch import in_halves
 from tp_triton.kernels import launcher
 from tp_triton.kernels.grouped import Gating, Grouped, Groups
 from tp_triton.ops import block, flops, mlp, parallel, routers
@@ -27,7 +28,7 @@ from tp_triton.ops.library import Op, Results
 from tp_triton.ops.parallel import Description
 from tp_triton.ops.routers import Routed
 from tp_triton.ops.tensors import Adapters, Block, Experts, Router
-from tp_triton.ops.tokens import Chunk, matrix, take, take_any
+from tp_triton.ops.tokens import Chunk, take, take_any
 from tp_triton.schedule.work import Mixture
 
 
@@ -166,9 +167,7 @@ class _Forward(_Experts):
 def forward(inputs: Inputs, settings: Settings, results: Results, saved: Saved | None) -> None:
     call, (y, *wanted) = _work_of(inputs, settings, settings.mixing.width), results
     replicated = block.replicated(inputs.block) | {"the router's weight": inputs.router.first}
-    flow = parallel.begin(
-        call, settings.block.parallel, matrix(inputs.block.x), parallel.forward_pass(saved), replicated
-    )
+    flow = parallel.begin(call, settings.block.parallel, inputs.block.x, parallel.forward_pass(saved), replicated)
     logits, restore = flow.tokens.in_gathered_order(wanted)
     mix = _Forward(flow, inputs, settings.mixing, saved, logits[0] if logits else None)
     block.run_forward(flow, inputs.block, settings.block, y, None if saved is None else saved.block, mix)
@@ -258,7 +257,7 @@ class _Backward(_Experts):
             chosen = self.d_pre.new_zeros((len(self.d_pre), len(d_bias))).scatter_(
                 1, self.indices.long().view(-1, 1), 1
             )
-            d_pre = self.d_pre if self.mixing.alternating else torch.cat([self.d_pre[:, ::2], self.d_pre[:, 1::2]], 1)
+            d_pre = self.d_pre if self.mixing.alternating else in_halves(self.d_pre)
             torch.mm(chosen.T, d_pre, out=d_bias)
         if (d_bias := self.d.experts.out_bias) is not None:
             weights = dy.new_zeros((len(dy), len(d_bias))).scatter_add_(
