@@ -5,6 +5,7 @@ Without a GPU the kernels run under Triton's interpreter. A test marked `fallbac
 
 import gc
 import os
+import shutil
 import tempfile
 from contextlib import suppress
 
@@ -70,6 +71,12 @@ def fork_servers(request):
     counts = [item.callspec.params["mesh"] for item in items if "mesh" in item.fixturenames]
     if counts or any(item.get_closest_marker("slow") for item in items):
         ranks.start_servers(max(counts, default=1))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_proofs_from_other_files():
+    """A stored proof would pass over a planted fault, or keep it, and timing decides which files share a worker."""
+    shutil.rmtree(f"{_cache.name}/proofs", ignore_errors=True)
 
 
 def pytest_runtest_setup(item):
