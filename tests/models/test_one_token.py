@@ -26,7 +26,7 @@ class Stepper:
     def steps(self, count=3):
         """Returns how many layers did not replay the last one."""
         for step in range(count):
-            with mock.patch.object(layer, "_Steps", wraps=layer._Steps) as worked_out:
+            with mock.patch.object(layer, "Steps", wraps=layer.Steps) as worked_out:
                 ids = self.ids[:, step, None]
                 assert_close(*(model(ids, **cache).logits for model, cache in zip(self.models, self.caches)))
         return worked_out.call_count

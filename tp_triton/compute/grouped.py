@@ -15,7 +15,7 @@ from tp_triton.compute.backend import FALLBACK, TRITON, backend_for, dry_runs, f
 from tp_triton.compute.race import Verdict
 from tp_triton.compute.scratch import Scratch, difference, kind
 from tp_triton.kernels.config import Card, Config, Problem, cdiv
-from tp_triton.kernels.device import INTERPRETER, card_of, free_bytes, miscompiles_gemms
+from tp_triton.kernels.device import INTERPRETER, card_of, free_bytes
 from tp_triton.kernels.grouped import Grouped, Groups, launch_grouped, tilings
 from tp_triton.schedule import tables
 from tp_triton.schedule.tables import Finding
@@ -41,11 +41,9 @@ def grouped(call: Grouped) -> None:
 
 def _try_ours(call: Grouped, problem: Problem, card: Card, sms: int) -> tuple[Config | None, str]:
     """Launches our kernel and returns its configuration, or returns None if PyTorch is to run. Either with a reason."""
+    if why := race.ruled_out(card, call.a.is_meta):
+        return None, why
     forced, choices = forced_gemm(), [(config, "untuned default") for config in tilings(call, card)]
-    if forced == "cublas":
-        return None, "TP_TRITON_GEMM=cublas"
-    if not forced and miscompiles_gemms(card) and not call.a.is_meta:
-        return None, "Triton 3.6 can miscompile GEMMs for Blackwell"
     if found := tables.loaded().gemm(card, problem, sms):
         tuned, path = found
         if tuned.use_cublas and not forced and grouped_torch.has_kernel(call):
@@ -83,18 +81,10 @@ def _verdict(
 ) -> Verdict:
     name = f"{tables.gemm_key(card, problem, sms)}|{config}"
     found = first_use.finding(name, variant, partial(_measure, call, config, card, sms, forced))
-    if found is None:
-        return Verdict(forced, "our kernel cannot be checked while a graph is captured")
-    if found.fault:
-        return Verdict(False, f"our kernel is wrong here: {found.fault}")
-    if forced or not grouped_torch.has_kernel(call):
-        return Verdict(True, "its values are checked")
-    if found.us is None or found.cublas_us is None:
-        own = Verdict(True, "not timed, and it makes fewer passes over memory than PyTorch's")
-    else:
-        times = f"ours {found.us:.1f} us, PyTorch's {found.cublas_us:.1f} us{' on all SMs' if sms < card.sms else ''}"
-        own = Verdict(not race.cublas_wins(found.us, found.cublas_us, card, sms), f"measured: {times}")
-    return race.as_before(name, call.stack.shape, own)
+    if found is None or found.fault or forced or not grouped_torch.has_kernel(call):
+        return race.by_value(found, forced)
+    untimed = Verdict(True, "not timed, and it makes fewer passes over memory than PyTorch's")
+    return race.as_before(name, call.stack.shape, race.by_time(found, "PyTorch's", card, sms) or untimed)
 
 
 def _measure(call: Grouped, config: Config, card: Card, sms: int, forced: bool, stored: Finding | None) -> Finding:

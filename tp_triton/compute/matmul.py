@@ -16,7 +16,7 @@ from tp_triton.compute import cublas, fallback, first_use, race, replay
 from tp_triton.compute.backend import FALLBACK, TRITON, backend_for, dry_runs, forced_gemm
 from tp_triton.compute.operands import Gemm, arranged
 from tp_triton.kernels.config import Card, Config, Problem
-from tp_triton.kernels.device import INTERPRETER, card_of, miscompiles_gemms
+from tp_triton.kernels.device import INTERPRETER, card_of
 from tp_triton.kernels.epilogue import Epilogue
 from tp_triton.kernels.launch import Joined, launch_gemm
 from tp_triton.kernels.tilings import defaults
@@ -80,12 +80,9 @@ def _run(gemm: Gemm) -> list[Tensor]:
 
 def _try_ours(gemm: Gemm, problem: Problem, card: Card, sms: int) -> tuple[Config | None, str]:
     """Launches our kernel and returns its configuration, or returns None if cuBLAS is to run. Either with a reason."""
-    forced = forced_gemm()
-    if forced == "cublas":
-        return None, "TP_TRITON_GEMM=cublas"
-    if not forced and miscompiles_gemms(card) and not gemm.a.is_meta:
-        return None, "Triton 3.6 can miscompile GEMMs for Blackwell"
-    variant = race.variant(gemm, problem)
+    if why := race.ruled_out(card, gemm.a.is_meta):
+        return None, why
+    forced, variant = forced_gemm(), race.variant(gemm, problem)
     for config, reason, table in _choices(problem, card, sms, tables.loaded()):
         if config is None:
             if forced:

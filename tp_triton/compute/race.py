@@ -11,10 +11,11 @@ from torch import Tensor
 
 from tp_triton import private, timer
 from tp_triton.compute import cublas, fallback, first_use
+from tp_triton.compute.backend import forced_gemm
 from tp_triton.compute.operands import WEIGHTS, Gemm, arranged
 from tp_triton.compute.scratch import Scratch, difference, kind
 from tp_triton.kernels.config import Card, Config, Problem, cdiv
-from tp_triton.kernels.device import INTERPRETER, free_bytes
+from tp_triton.kernels.device import INTERPRETER, free_bytes, miscompiles_gemms
 from tp_triton.kernels.launch import launch_gemm
 from tp_triton.schedule import tables
 from tp_triton.schedule.tables import Finding
@@ -30,27 +31,44 @@ class Verdict(NamedTuple):
     reason: str
 
 
+def ruled_out(card: Card, is_meta: bool) -> str | None:
+    """Why none of our GEMM kernels may run, plain or grouped."""
+    if (forced := forced_gemm()) == "cublas":
+        return "TP_TRITON_GEMM=cublas"
+    if not forced and miscompiles_gemms(card) and not is_meta:
+        return "Triton 3.6 can miscompile GEMMs for Blackwell"
+    return None
+
+
 def verdict(
     gemm: Gemm, problem: Problem, variant: Hashable, config: Config, card: Card, sms: int, forced: bool
 ) -> Verdict:
     """Whether our kernel runs. If it is `forced` to, it only has to be right. Raises what its launch raises."""
     name = f"{tables.gemm_key(card, problem, sms)}|{config}"
-    measure = partial(_measure, gemm, config, card, sms, forced)
-    found = first_use.finding(name, variant, measure)
+    found = first_use.finding(name, variant, partial(_measure, gemm, config, card, sms, forced))
+    if found is None or found.fault or forced or (card is INTERPRETER and found.us is None):
+        return by_value(found, forced)
+    # Where it is given a bias, PyTorch passes its carve-out on to cuBLAS, whose time is then already on fewer SMs.
+    free = card.sms if gemm.epilogue.bias is not None and not gemm.spare_sms else sms
+    untimed = Verdict(by_rule(problem, card, sms), "not timed, so by the rule for this card")
+    return as_before(name, _weight_kind(problem), by_time(found, "cuBLAS", card, free) or untimed)
+
+
+def by_value(found: Finding | None, forced: bool) -> Verdict:
+    """Where time does not count: the kernel is unchecked, or wrong, or has no rival."""
     if found is None:
         return Verdict(forced, "our kernel cannot be checked while a graph is captured")
     if found.fault:
         return Verdict(False, f"our kernel is wrong here: {found.fault}")
-    if forced or (card is INTERPRETER and found.us is None):
-        return Verdict(True, "its values are checked")
+    return Verdict(True, "its values are checked")
+
+
+def by_time(found: Finding, rival: str, card: Card, sms: int) -> Verdict | None:
+    """None if the two were not timed."""
     if found.us is None or found.cublas_us is None:
-        own = Verdict(by_rule(problem, card, sms), "not timed, so by the rule for this card")
-    else:
-        # Where it is given a bias, PyTorch passes its carve-out on to cuBLAS, whose time is then already on fewer SMs.
-        free = card.sms if gemm.epilogue.bias is not None and not gemm.spare_sms else sms
-        times = f"ours {found.us:.1f} us, cuBLAS {found.cublas_us:.1f} us{' on all SMs' if free < card.sms else ''}"
-        own = Verdict(not cublas_wins(found.us, found.cublas_us, card, free), f"measured: {times}")
-    return as_before(name, _weight_kind(problem), own)
+        return None
+    times = f"ours {found.us:.1f} us, {rival} {found.cublas_us:.1f} us{' on all SMs' if sms < card.sms else ''}"
+    return Verdict(not cublas_wins(found.us, found.cublas_us, card, sms), f"measured: {times}")
 
 
 def as_before(name: str, weight: Hashable, own: Verdict) -> Verdict:

@@ -22,7 +22,7 @@ from tp_triton.models import compat, hints, replicated
 from tp_triton.models.mlp import FusedMLP
 from tp_triton.models.parameter_adapters import adapted
 from tp_triton.models.plan import Mixture, join, part_of
-from tp_triton.models.roles import Role, dense_class_of, forward_with, overrides, role_of
+from tp_triton.models.roles import Role, dense_class_of, forward_with, known_role, overrides, role_of
 from tp_triton.models.surgery import Surgery
 from tp_triton.models.tracing import is_close, numbers, probe
 from tp_triton.nn.fusion import Decision, Part, fuses_unless, is_patched, obstacle, patch_of, undecorated
@@ -279,7 +279,7 @@ class Routed:
 
     def arguments(self, module: Any, x: Tensor) -> tuple[Experts, Router, Mixing]:
         """For the op. `x` is the attention core's result, which has all the tokens."""
-        style, role = self.style, _experts_role(_core(module, self.style.experts))
+        style, role = self.style, known_role(_core(module, self.style.experts), ShardedExperts)
         padded = pads_width(prod(x.shape[:-1]))
         held = role.used(_core(module, style.experts), _own(getattr(module, style.experts), _STACKS, role), padded)
         experts = Experts(*[held.get(name) for name in _STACKS])
@@ -301,10 +301,6 @@ class Routed:
     def record(self, module: Any, logits: Tensor) -> None:
         """Shows transformers' hook on the router the logits of all the tokens, from which the auxiliary loss comes."""
         _core(module, self.style.router)(logits, tp_recorded=True)
-
-
-def _experts_role(experts: nn.Module) -> Any:
-    return role_of(experts, ShardedExperts)
 
 
 def _own(module: Any, names: Sequence[str], role: "ShardedExperts") -> dict[str, Any]:

@@ -84,6 +84,11 @@ def role_of(module: Any, kind: type[Kind]) -> Kind | None:
     return None
 
 
+def known_role(module: nn.Module, kind: type[Role]) -> Any:
+    """One that the module is known to have."""
+    return role_of(module, kind)
+
+
 @cache
 def _subclass(dense: Any, roles: tuple[type[Role], ...]) -> Any:
     def overriding(name: str) -> Callable[..., Any]:
