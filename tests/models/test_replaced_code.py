@@ -1,7 +1,8 @@
 """We stand in for a `forward` only while it is the one that was proved. Patches, hooks and wrong plans all show."""
 
 import copy
-from functools import wraps
+from functools import partial, wraps
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -23,7 +24,7 @@ from tests.support.models import (
     pair,
 )
 from tests.support.ranks import DEVICE
-from tp_triton.models import layer
+from tp_triton.models import layer, proof
 
 pytestmark = pytest.mark.fallback
 
@@ -91,6 +92,66 @@ def test_a_patch_that_mixes_an_mlps_features_stays_whole_or_raises(mesh):
         assert_step_as_dense(sharded(dense, mesh), dense, batch())
         with pytest.raises(ValueError, match=r"mixes the features.*before parallelize"):
             earlier(**batch())
+
+
+def attention_that(change):
+    """A forward of the kind that people patch in. `change` gets the weights, `[batch, heads, queries, keys]`."""
+
+    def forward(self, hidden_states, **_):
+        layers = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (each(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for each in layers)
+        k, v = (each.repeat_interleave(self.num_key_value_groups, 1) for each in (k, v))
+        return self.o_proj((change((q @ k.mT).softmax(-1)) @ v).transpose(1, 2).flatten(2)), None
+
+    return forward
+
+
+mixes_heads = attention_that(lambda weights: weights * weights.mean(1, keepdim=True))
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_attention_that_is_rewritten_after_sharding_is_proved_once(mesh, compiled):
+    ours, dense = pair(mesh, "llama", num_hidden_layers=1)
+    if compiled:
+        torch.compiler.reset()
+        ours.compile(backend="eager")
+    kind = type(dense.model.layers[0].self_attn)
+    with mock.patch.object(proof, "attention_failure", wraps=proof.attention_failure) as proved:
+        with doubled(kind):
+            assert_step_as_dense(ours, dense, batch())
+        assert not proved.called
+        for _ in range(2):
+            with mock.patch.object(kind, "forward", attention_that(torch.square)):
+                assert_step_as_dense(ours, dense, batch())
+        assert proved.call_count == 1
+
+
+@pytest.mark.parametrize("passed_on", [False, True])
+def test_a_patch_that_mixes_heads_stays_whole_or_raises(mesh, passed_on):
+    forward = (lambda *args, **kwargs: mixes_heads(*args, **kwargs)) if passed_on else mixes_heads
+    earlier, dense = pair(mesh, "llama", num_hidden_layers=1)
+    with mock.patch.object(type(dense.model.layers[0].self_attn), "forward", forward):
+        for call in (earlier, earlier.model, copy.deepcopy(earlier).generate):
+            with pytest.raises(
+                ValueError, match=r"LlamaAttention does not give the dense.*before the model is sharded"
+            ):
+                call(batch()["input_ids"])
+        assert_step_as_dense(sharded(dense, mesh), dense, batch())
+    dense.zero_grad()
+    assert_step_as_dense(earlier, dense, batch())
+
+
+def test_one_attention_modules_forward_may_be_wrapped_and_not_rewritten(mesh):
+    ours, dense = pair(mesh, "llama")
+    attention = ours.model.layers[1].self_attn
+    for forward in (MethodType(mixes_heads, attention), partial(mixes_heads, attention)):
+        with pytest.raises(ValueError, match="patch the class instead"):
+            attention.forward = forward
+    for module in (attention, dense.model.layers[1].self_attn):
+        module.forward = partial(lambda old, *args, **kwargs: (2 * old(*args, **kwargs)[0], None), module.forward)
+    assert_step_as_dense(ours, dense, batch())
+    other = pair(mesh, "bert")[0].bert.encoder.layer[0].attention.self  # whose layers have common words as names
+    other.forward = torch.compile(other.forward)
 
 
 def test_a_loss_type_that_is_set_after_the_fused_loss_takes_effect(mesh):

@@ -31,7 +31,7 @@ from tp_triton.ops.inputs import compare_anew, compare_inputs, one_thread, tenso
 
 
 def apply(surgery: Surgery, whole: dict[str, dict[str, str]], plan: Any) -> None:
-    """Last, so that these roles are the outermost. `whole` says, by model, why each of its parts is not sharded."""
+    """After the parts, so that these roles wrap theirs. `whole` says, by model, why each part is not sharded."""
     compare_anew(surgery.group)
     root, around = compat.unwrapped(surgery.model), compat.pretrained_around(surgery.model)
     transposes = any(s.with_axes.transposed for layer in surgery.layers.values() for s in splits_of(layer).values())

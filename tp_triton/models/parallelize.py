@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tp_triton.comm import agreement
 from tp_triton.comm.groups import locate
-from tp_triton.models import compat
+from tp_triton.models import compat, late_patches
 from tp_triton.models.plan import HOW_TO_PLAN, Options, Style, join, matches, parse
 from tp_triton.models.proof import proved_recipe
 from tp_triton.models.recognise import Recipe
@@ -65,7 +65,7 @@ def shard_by_plan(
     require_dense(model)
     styles, automatic = _styles(model, plan)
     recipes = {name: _recipe(model.get_submodule(name), mesh, options) for name in automatic}
-    shard(model, mesh, styles, recipes, options, checks_plan, plan)
+    shard(model, mesh, styles, recipes, options, checks_plan, plan, late_patches.watch)
     return model
 
 

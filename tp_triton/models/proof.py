@@ -4,6 +4,7 @@ A proof is stored beside the tuning table, under a digest of all that it rests o
 the options.
 """
 
+import copy
 import hashlib
 import inspect
 import json
@@ -23,7 +24,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton.compute.backend import without_kernels
 from tp_triton.models import compat, hints
 from tp_triton.models.loss import Logits
-from tp_triton.models.plan import HOW_TO_PLAN, Options
+from tp_triton.models.plan import HOW_TO_PLAN, Attention, Options
 from tp_triton.models.recognise import Part, Recipe, compose, left_whole, parts_of
 from tp_triton.models.roles import dense_class_of
 from tp_triton.models.trial import Trial
@@ -65,16 +66,15 @@ def proved_recipe(model: Any, mesh: DeviceMesh | None, options: Options) -> Reci
 
 
 def _prove(model: Any, parts: list[Part], ranks: Ranks, options: Options) -> Proof:
-    with runner.in_plain_fp32(ranks.device), runner.own_generators(ranks.device, 0), ranks.free_to_differ():  # noqa: SIM117
-        with without_kernels(), runner.unexplained(), _quiet():
-            trial = Trial(model, ranks, seed=0)
-            chosen = {part.group: 0 for part in trial.parts}
+    with _on_the_side(ranks):
+        trial = Trial(model, ranks, seed=0)
+        chosen = {part.group: 0 for part in trial.parts}
+        failure = trial.failure(chosen)
+        if failure and any(part.kind == "experts" for part in parts):  # rounding can flip a router's near tie
+            trial = Trial(model, ranks, seed=1)
             failure = trial.failure(chosen)
-            if failure and any(part.kind == "experts" for part in parts):  # rounding can flip a router's near tie
-                trial = Trial(model, ranks, seed=1)
-                failure = trial.failure(chosen)
-            chosen, reasons = trial.one_by_one() if failure else (chosen, {})
-            refusals = trial.refusals(chosen, options)
+        chosen, reasons = trial.one_by_one() if failure else (chosen, {})
+        refusals = trial.refusals(chosen, options)
     if type(trial.dense) is not dense_class_of(model):
         refusals["fused_loss"] = f"needs a small copy of {type(model).__name__} itself, which could not be made"
     if type(trial.dense.base_model) is not dense_class_of(model.base_model):
@@ -93,18 +93,37 @@ def _prove(model: Any, parts: list[Part], ranks: Ranks, options: Options) -> Pro
     return Proof(kept, failures, trial.logits, refusals)
 
 
+def attention_failure(model_class: Any, config: Any, mesh: DeviceMesh, styles: dict[str, Attention]) -> str | None:
+    """Why attention's code, as it is now, is wrong under those styles. A collective, for a model that is sharded."""
+    ranks = Ranks(mesh)
+    with _on_the_side(ranks):
+        with torch.device("meta"):
+            dense = model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
+        trial = Trial(dense, ranks, seed=0)
+        parts = [part for part in trial.all_parts if part.kind == "attention" and part.name in styles]
+        trial.parts = [part._replace(readings=[styles[part.name]]) for part in parts]
+        return trial.failure({part.group: 0 for part in parts}) if parts else "a small copy has no such attention"
+
+
 def _likeness(part: Part) -> Any:
     return part.kind, part.outline, repr(part.readings)
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Warnings about the small copy would be taken for warnings about the model."""
+def _on_the_side(ranks: Ranks) -> Iterator[None]:
+    """Apart from the program's settings and generators. The small copy's warnings would be taken for the model's."""
     logging = compat.import_transformers().logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with (
+            runner.in_plain_fp32(ranks.device),
+            runner.own_generators(ranks.device, 0),
+            ranks.free_to_differ(),
+            without_kernels(),
+            runner.unexplained(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     finally:
         logging.set_verbosity(verbosity)
@@ -151,7 +170,7 @@ def _digest(model: Any, parts: list[Part], ranks: Ranks, options: Options) -> st
         ],
         [(part.key, part.readings) for part in parts],
         [
-            (name, _code_of(value, seen))
+            (name, code_of(value, seen))
             for scope in scopes
             for name, value in scope.items()
             if inspect.isfunction(value) and name != compat.ADDED_LATER
@@ -166,19 +185,19 @@ def _own_source() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def _code_of(value: Any, seen: set[Any]) -> Any:
+def code_of(value: Any, seen: set[Any]) -> Any:
     """What a function computes as it is now, patches included, in a form that is the same in every process."""
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, [_code_of(constant, seen) for constant in value.co_consts]
+        return value.co_code, value.co_names, [code_of(constant, seen) for constant in value.co_consts]
     if inspect.isfunction(value) and value not in seen:
         seen.add(value)
         if value.__code__.co_filename == patching.__file__:  # one of our guards, which the first sharding installs
-            return _code_of(vars(value)["__wrapped__"], seen)
+            return code_of(vars(value)["__wrapped__"], seen)
         held = [*(value.__defaults__ or ()), getattr(value, "__wrapped__", None)]
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # an empty one
                 held.append(cell.cell_contents)
-        return [_code_of(each, seen) for each in (value.__code__, *held)]
+        return [code_of(each, seen) for each in (value.__code__, *held)]
     if isinstance(value, tuple):
-        return [_code_of(each, seen) for each in value]
+        return [code_of(each, seen) for each in value]
     return value if type(value) in (bool, int, float, str) else None

@@ -35,8 +35,12 @@ def shard(
     options: Options,
     checks_plan: bool = True,
     plan: Any = None,
+    last: Callable[[Surgery, str, Recipe], None] = lambda *_: None,
 ) -> None:
-    """Both dicts are by the names of `model`'s modules. `plan` is the caller's, from which they came."""
+    """Both dicts are by the names of `model`'s modules. `plan` is the caller's, from which they came.
+
+    `last` adds the outermost roles of each recipe's model.
+    """
     surgery, styles = Surgery(model, mesh, options, list(recipes), checks_plan), dict(styles)
     for name, recipe in recipes.items():
         for key, style in recipe.styles.items():
@@ -60,6 +64,8 @@ def shard(
     randomness.apply(surgery)
     whole_model.apply(surgery, {name: recipe.whole for name, recipe in recipes.items()}, plan)
     save.apply(surgery)
+    for name, recipe in recipes.items():
+        last(surgery, name, recipe)
     surgery.carry_out()
 
 
