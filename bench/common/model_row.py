@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from bench.common.race import DTYPE, Contender, Results, Rig, WrongResult, slowe
 from bench.common.results import Row
 from bench.common.shapes import LORA_TRAINING, ModelCall
 from tp_triton.comm.groups import locate, substitute
+from tp_triton.comm.link import Link
+from tp_triton.ops import head_loss
 from tp_triton.sharding import local
 from tp_triton.verification import rounding
 
@@ -101,10 +105,23 @@ def rows(call: ModelCall, mesh: DeviceMesh, rig: Rig, real: bool) -> Iterator[Ro
     yield measure()
 
 
+@contextmanager
+def targets_on_this_rank() -> Iterator[None]:
+    """The imaginary ranks repeat this one's logits, so each would report the target's, and it must count once."""
+    combine = head_loss.combine
+
+    def counted_once(link: Link, statistics: Tensor, normaliser: Tensor | None) -> Tensor:
+        statistics[:, 2].div_(link.ranks)
+        return combine(link, statistics, normaliser)
+
+    with mock.patch.object(head_loss, "combine", counted_once):
+        yield
+
+
 def emulated(call: ModelCall, rig: Rig) -> Iterator[Row]:
     """This GPU as the first of the ranks."""
     with imaginary_mesh(rig.device, call.shape.ranks) as mesh:
         link = EmulatedLink(mesh.size(), nvlink_profile(rig.device, mesh.size()))
-        with substitute(locate(mesh)[0], link):
+        with substitute(locate(mesh)[0], link), targets_on_this_rank():
             for row in rows(call, mesh, rig, real=False):
                 yield row | {"ranks": mesh.size(), "emulated": True}

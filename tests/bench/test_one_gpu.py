@@ -9,13 +9,15 @@ from unittest import mock
 import pytest
 import torch
 
+import tp_triton as tp
 from bench import gemm, overlap_emulated, trace
-from bench.common import link, results
+from bench.common import link, model_row, results
 from bench.common.race import Rig, WrongResult, check
 from bench.common.shapes import HEADLINE, TINY, LayerCall
 from tests.support.commands import python
 from tests.support.ranks import DEVICE
 from tools import report, steps, tuning
+from tp_triton.comm.groups import locate, substitute
 from tp_triton.compute import first_use
 from tp_triton.kernels.offline import CARDS
 from tp_triton.schedule import profiles, tables
@@ -92,6 +94,18 @@ def test_only_our_overlapped_transfers_are_capped_and_the_peer_sends_no_more(seq
         assert traffic(overlap.over(overlap.link.uncapped(), 2)) == (ours, False)
         assert traffic(overlap.serial) == traffic(overlap.link_alone) == (ours, False)
         assert traffic(overlap.contenders["cublas+link"]) == ((4 if sequence_parallel else 2) * message, False)
+
+
+@pytest.mark.fallback
+def test_the_fused_loss_over_the_emulated_link_is_that_of_the_gathered_logits():
+    emulated = link.EmulatedLink(4, profiles.preset("nvlink", 4))
+    with link.imaginary_mesh(RIG.device, 4) as mesh, substitute(locate(mesh)[0], emulated):
+        head = tp.ColumnParallelLinear(16, 32, bias=False, mesh=mesh, device=RIG.device)
+        x, weight = torch.randn(6, 16, device=RIG.device), head.weight.to_local().detach().normal_()
+        target = (logits := x @ weight.T).argmax(1)  # so that their logits do not average out
+        with model_row.targets_on_this_rank():
+            loss = tp.linear_cross_entropy(x, head, target)
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits.repeat(1, 4), target))
 
 
 def test_tuning_covers_the_gemms_that_are_timed_alone():
