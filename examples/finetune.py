@@ -27,6 +27,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10, help="in all, counting those of earlier runs")
     parser.add_argument("--save-every", type=int, default=5)
     arguments = parser.parse_args()
+    if "WORLD_SIZE" not in os.environ:
+        parser.error("start it with torchrun")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
 

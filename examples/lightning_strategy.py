@@ -43,6 +43,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="for the checkpoint, and the model in OUT/model")
     parser.add_argument("--epochs", type=int, default=2, help="in all, counting those of earlier runs")
     arguments = parser.parse_args()
+    if "WORLD_SIZE" not in os.environ:
+        parser.error("start it with torchrun")
     ranks, checkpoint = int(os.environ["WORLD_SIZE"]), arguments.out / "last.ckpt"
 
     lightning.seed_everything(0)  # so that the ranks shuffle alike

@@ -57,6 +57,16 @@ def test_the_examples_fine_tune_resume_and_generate(mesh, folder, tmp_path):
     assert printed.endswith(tokenizer.decode(tokens[0]) + "\n") == first
 
 
+@pytest.mark.parametrize("name", ["finetune.py", "gpt.py", "lightning_strategy.py"])
+def test_an_example_that_needs_torchrun_says_so(name, tmp_path, monkeypatch, capsys):
+    if "lightning" in name:
+        pytest.importorskip("lightning")
+    monkeypatch.setattr(sys, "argv", [name] if name == "gpt.py" else [name, "--out", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert "start it with torchrun" in capsys.readouterr().err
+
+
 def assert_tuned(folder, tuned):
     before, after = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (folder, tuned))
     assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 0.01
