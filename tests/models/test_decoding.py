@@ -1,7 +1,7 @@
 """`generate()` on graphs that stand in for CUDA's. Every way through it, and out of it, gives the dense result."""
 
 import copy
-import cProfile
+import gc
 import os
 import re
 import sys
@@ -306,10 +306,15 @@ def test_a_compiled_step_is_replayed_past_its_guards(mesh):
 @pytest.mark.ranks(1)
 def test_a_replayed_token_takes_as_many_calls_whatever_the_depth(mesh):
     def calls(model, tokens):
-        profile = cProfile.Profile()
-        with stub_graphs.Cuda().installed():
-            profile.runcall(generated, model, tokens)
-        return sum(entry.callcount for entry in profile.getstats() if "tp_triton" in str(entry.code))
+        """Of this thread, with no finalisers. From Python 3.12 on, cProfile would count other groups' threads too."""
+        modules = []
+        with stub_graphs.Cuda().installed(), ExitStack() as exits:
+            exits.callback(gc.enable)
+            exits.callback(sys.setprofile, None)
+            gc.disable()
+            sys.setprofile(lambda frame, event, _: event == "call" and modules.append(frame.f_globals.get("__name__")))
+            generated(model, tokens)
+        return sum(str(name).startswith("tp_triton.") for name in modules)
 
     models = [evaluating(mesh, num_hidden_layers=layers)[0] for layers in (1, 3)]
     counts = [[calls(model, tokens) for tokens in (20, 20, 20, 30)] for model in models]  # the first two record
