@@ -161,6 +161,42 @@ def test_compiled_as_one_graph(mesh, family, sequence_parallel):
     assert_blocks(traced(ours, dense, inputs | dict(use_cache=False)))
 
 
+@pytest.mark.fallback
+@pytest.mark.long
+@pytest.mark.oldest
+def test_lora_compiles_as_one_graph(mesh):
+    """With checkpointing too, except from transformers 5.27 on, where the dense model does not compile inside one."""
+    dense = adapted(model("qwen2_moe", num_hidden_layers=1)).train()
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+        dense.gradient_checkpointing_enable(dict(use_reentrant=False))
+        dense.disable_input_require_grads()
+    ours = sharded(dense, mesh, sequence_parallel=True)
+    torch.compiler.reset()
+    ours.compile(backend="aot_eager", fullgraph=True)
+    assert_blocks(traced(ours, dense, tokens() | dict(use_cache=False)))
+
+
+@pytest.mark.fallback
+def test_a_gradient_scaler_skips_the_steps_that_it_skips_for_the_dense_model(mesh):
+    """Every token picks every expert, so that no rounding can flip a choice."""
+    dense = as_loaded("mixtral", num_experts_per_tok=4, num_hidden_layers=1)
+    dense.set_experts_implementation("eager")
+    found, inputs = [], tokens()
+    for each in (sharded(dense, mesh), dense):
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**40, backoff_factor=2.0**-16)
+        optimizer, losses = torch.optim.SGD(each.parameters(), 0.1), []
+        for _ in range(4):
+            with torch.autocast(DEVICE, torch.float16):
+                losses.append(each(**inputs).loss)
+            scaler.scale(losses[-1]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert scaler.get_scale() == 2.0**8 and losses[0] == losses[2] > losses[3] + 0.05
+        found.append(torch.stack(losses))
+    torch.testing.assert_close(*found, rtol=2e-3, atol=0)
+
+
 @pytest.mark.long
 def test_a_rehearsal_that_repeats_the_forward_pass_indexes_by_no_stray_memory(mesh):
     """Backward does repeat it in a compiled checkpoint. The gradients of the experts' biases index by the picks."""
