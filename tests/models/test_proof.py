@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -37,6 +38,22 @@ def test_a_proof_is_stored_and_holds_for_one_config_code_and_set_of_options(mesh
         with mock.patch.object(source, "rotate_half", lambda x: x.flip(-1)):
             assert is_proved_anew(dense, mesh)
         assert not is_proved_anew(dense, mesh)
+
+
+def helper(x):
+    return x
+
+
+def test_patches_that_differ_only_in_what_they_call_have_proofs_of_their_own():
+    def calling(function):
+        return repr(proof.code_of(lambda x: function(helper(x)), set()))
+
+    called = [torch.tanh, torch.relu, nn.Tanh(), nn.ReLU(), *(partial(torch.softmax, dim=dim) for dim in (0, 1))]
+    found = [*map(calling, called)]
+    assert found == [*map(calling, called)]
+    with mock.patch(f"{__name__}.helper", lambda x: -x):
+        found.append(calling(torch.tanh))
+    assert len(set(found)) == len(found)
 
 
 def test_a_damaged_proof_or_a_folder_that_cannot_be_written_costs_only_a_proof(mesh, tmp_path):

@@ -116,7 +116,7 @@ def test_attention_that_is_rewritten_after_sharding_is_proved_once(mesh, compile
         torch.compiler.reset()
         ours.compile(backend="eager")
     kind = type(dense.model.layers[0].self_attn)
-    with mock.patch.object(proof, "attention_failure", wraps=proof.attention_failure) as proved:
+    with mock.patch.object(proof, "later_failure", wraps=proof.later_failure) as proved:
         with doubled(kind):
             assert_step_as_dense(ours, dense, batch())
         assert not proved.called
@@ -139,6 +139,31 @@ def test_a_patch_that_mixes_heads_stays_whole_or_raises(mesh, passed_on):
         assert_step_as_dense(sharded(dense, mesh), dense, batch())
     dense.zero_grad()
     assert_step_as_dense(earlier, dense, batch())
+
+
+def experts_that(change):
+    def forward(self, x, indices, weights):
+        gate, up = torch.einsum("th,tkoh->tko", x, self.gate_up_proj[indices]).chunk(2, -1)
+        return torch.einsum("tko,tkho,tk->th", change(gate * up), self.down_proj[indices], weights)
+
+    return forward
+
+
+def layer_that(change):
+    return lambda self, x, *_, **__: x + self.fc2(change(self.fc1(x)))
+
+
+LATE = {"mixtral": ("model.layers.0.mlp.experts", experts_that), "opt": ("model.decoder.layers.0", layer_that)}
+
+
+@pytest.mark.parametrize("family", LATE)
+def test_experts_or_an_inline_mlp_that_are_rewritten_after_sharding_are_proved(mesh, family):
+    ours, (name, that) = sharded(dense := as_loaded(family), mesh), LATE[family]
+    with mock.patch.object(kind := type(dense.get_submodule(name)), "forward", that(torch.tanh)):
+        assert_as_dense(results(ours, tokens()), results(dense, tokens()))
+    refused = pytest.raises(ValueError, match=f"{kind.__name__} does not give the dense result.*a small copy's")
+    with mock.patch.object(kind, "forward", that(partial(torch.softmax, dim=-1))), refused:
+        ours(**tokens())
 
 
 def test_one_attention_modules_forward_may_be_wrapped_and_not_rewritten(mesh):

@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
@@ -24,10 +24,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from tp_triton.compute.backend import without_kernels
 from tp_triton.models import compat, hints
 from tp_triton.models.loss import Logits
-from tp_triton.models.plan import HOW_TO_PLAN, Attention, Options
+from tp_triton.models.plan import HOW_TO_PLAN, Options, Style
 from tp_triton.models.recognise import Part, Recipe, compose, left_whole, parts_of
 from tp_triton.models.roles import dense_class_of
+from tp_triton.models.tracing import names_in
 from tp_triton.models.trial import Trial
+from tp_triton.models.watching import LIBRARIES
 from tp_triton.nn.guards import patching
 from tp_triton.schedule import tables
 from tp_triton.verification import runner
@@ -93,16 +95,21 @@ def _prove(model: Any, parts: list[Part], ranks: Ranks, options: Options) -> Pro
     return Proof(kept, failures, trial.logits, refusals)
 
 
-def attention_failure(model_class: Any, config: Any, mesh: DeviceMesh, styles: dict[str, Attention]) -> str | None:
-    """Why attention's code, as it is now, is wrong under those styles. A collective, for a model that is sharded."""
-    ranks = Ranks(mesh)
-    with _on_the_side(ranks):
+def later_failure(model_class: Any, config: Any, mesh: DeviceMesh, styles: dict[str, Style]) -> str | None:
+    """Why the code, as it is now, is wrong under those styles. A collective, for a model that is already sharded."""
+    ranks, built = Ranks(mesh), []
+
+    def build() -> None:
         with torch.device("meta"):
-            dense = model_class._from_config(copy.deepcopy(config), dtype=torch.float32)
-        trial = Trial(dense, ranks, seed=0)
-        parts = [part for part in trial.all_parts if part.kind == "attention" and part.name in styles]
-        trial.parts = [part._replace(readings=[styles[part.name]]) for part in parts]
-        return trial.failure({part.group: 0 for part in parts}) if parts else "a small copy has no such attention"
+            built.append(model_class._from_config(copy.deepcopy(config), dtype=torch.float32))
+
+    with _on_the_side(ranks):
+        if failure := ranks.first_failure(build):
+            return f"no copy could be built from the config: {failure}"
+        trial = Trial(built[0], ranks, seed=0)
+        held = dict(trial.dense.named_modules(remove_duplicate=False))
+        trial.parts = [Part("patched", name, [style], ("",)) for name, style in styles.items() if name in held]
+        return trial.failure({trial.parts[0].group: 0}) if trial.parts else "a small copy has no such part"
 
 
 def _likeness(part: Part) -> Any:
@@ -185,6 +192,10 @@ def _own_source() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+def _class_name(value: Any) -> str:
+    return (value if isinstance(value, type) else type(value)).__qualname__
+
+
 def code_of(value: Any, seen: set[Any]) -> Any:
     """What a function computes as it is now, patches included, in a form that is the same in every process."""
     if isinstance(value, CodeType):
@@ -197,7 +208,15 @@ def code_of(value: Any, seen: set[Any]) -> Any:
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # an empty one
                 held.append(cell.cell_contents)
+        if value.__globals__.get("__name__", "").partition(".")[0] not in LIBRARIES:  # a patch's own helpers
+            held += [each for each in map(value.__globals__.get, names_in(value.__code__)) if callable(each)]
         return [code_of(each, seen) for each in (value.__code__, *held)]
+    if isinstance(value, partial):
+        return code_of((value.func, value.args, *value.keywords.items()), seen)
+    if inspect.ismethod(value):
+        return code_of(value.__func__, seen)
+    if callable(value):  # a builtin, a class or an object
+        return getattr(value, "__qualname__", None) if inspect.isroutine(value) else _class_name(value)
     if isinstance(value, tuple):
         return [code_of(each, seen) for each in value]
     return value if type(value) in (bool, int, float, str) else None

@@ -8,7 +8,7 @@ import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -211,6 +211,11 @@ def probe(module: Any, x: Tensor, **stand_ins: Any) -> Any:
 
 def is_close(found: Any, expected: Tensor) -> bool:
     return isinstance(found, Tensor) and found.shape == expected.shape and torch.allclose(found, expected, 1e-4, 1e-5)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that the code names, and that of the functions inside it."""
+    return [*code.co_names, *(name for inner in code.co_consts if inspect.iscode(inner) for name in names_in(inner))]
 
 
 def attributes_read(module: nn.Module) -> frozenset[tuple[str, ...]]:

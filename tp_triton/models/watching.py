@@ -18,8 +18,8 @@ from tp_triton.nn.base import ParallelModule
 from tp_triton.ops.dropout import default_generator
 
 # Their code does nothing in a step but launch its kernels.
-_LIBRARIES = {"torch", "transformers", "kernels", "huggingface_hub", "peft", "tp_triton"}
-_LIBRARIES |= {"triton", "packaging", "typing_extensions", *sys.stdlib_module_names}
+LIBRARIES = {"torch", "transformers", "kernels", "huggingface_hub", "peft", "tp_triton"}
+LIBRARIES |= {"triton", "packaging", "typing_extensions", *sys.stdlib_module_names}
 _OPS = ("tp_triton.ops.", "tp_triton.compute.", "tp_triton.comm.", "tp_triton.kernels.")  # and all that they call
 _IDLE_HOOKS = (compat.RECORDING, compat.REQUIRING_GRAD)
 
@@ -31,7 +31,7 @@ def is_foreign(thing: Any) -> bool:
 def has_foreign_loop(model: Any) -> bool:
     """Whether the program has put code of its own around the model's step."""
     preparing = str(getattr(model.prepare_inputs_for_generation, "__module__", "")).partition(".")[0]
-    return is_foreign(model) or preparing not in _LIBRARIES or private.has_hooks(model) or "forward" in vars(model)
+    return is_foreign(model) or preparing not in LIBRARIES or private.has_hooks(model) or "forward" in vars(model)
 
 
 def is_all_library_code(model: nn.Module) -> bool:
@@ -42,7 +42,7 @@ def is_all_library_code(model: nn.Module) -> bool:
 
 def _is_of_a_library(function: Any) -> bool:
     """With all that it wraps. `functools.wraps` forges `__module__`, and cannot forge the globals."""
-    if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _LIBRARIES:
+    if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in LIBRARIES:
         return False
     return not hasattr(function, "__wrapped__") or _is_of_a_library(function.__wrapped__)
 
@@ -101,7 +101,7 @@ def watched(step: Callable[[], Any], device: torch.device) -> tuple[Any, str | N
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and (name := frame.f_globals.get("__name__")) not in seen:
-            if str(name).partition(".")[0] in _LIBRARIES or str(name).startswith("namedtuple_"):
+            if str(name).partition(".")[0] in LIBRARIES or str(name).startswith("namedtuple_"):
                 seen.add(name)
             elif not foreign and not _is_inside_an_op(frame):
                 foreign.append(f"{name}.{frame.f_code.co_qualname}")
