@@ -7,6 +7,8 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
+from tp_triton.models.bytecode import names_in, nested
+
 _GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_object"}
 _NOT_SUMS = {"AVG", "MAX", "MIN"}
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "tp_triton"}
@@ -18,7 +20,7 @@ def check(kind: type, ranks: int) -> None:
     for base in kind.__mro__:
         for name, method in vars(base).items():
             for function in _reached(getattr(method, "__func__", method), seen):
-                if any(map(_counts_each_rank, _nested(function.__code__))):
+                if any(map(_counts_each_rank, nested(function.__code__))):
                     where = "" if function.__name__ == name else f" in {function.__name__}"
                     raise ValueError(
                         f"{base.__name__}.{name} sums or gathers over all the ranks{where}, so it would count a batch "
@@ -33,7 +35,7 @@ def _reached(function: Any, seen: set[Any]) -> Iterator[Any]:
         return
     seen.add(function)
     yield function
-    names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
+    names = sorted(set(names_in(function.__code__)))
     for value in map(function.__globals__.get, names):
         for named in map(vars(value).get, names) if inspect.ismodule(value) else [value]:
             yield from _reached(named, seen)
@@ -41,13 +43,6 @@ def _reached(function: Any, seen: set[Any]) -> Iterator[Any]:
 
 def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _counts_each_rank(code: CodeType) -> bool:

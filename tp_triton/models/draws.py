@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from tp_triton.models.bytecode import nested
+
 _DRAW = re.compile(
     r"dropout|^rand|bernoulli|multinomial|gumbel|poisson|rrelu|^r?sample$|^(normal|uniform|exponential)_?$"
 )
@@ -85,12 +87,11 @@ def _of_library(function: Any) -> bool:
 
 def _names(code: CodeType) -> Iterator[str]:
     """Of attributes and globals, and of the keywords of calls, which are constants."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-        elif isinstance(constant, tuple):
-            yield from (item for item in constant if isinstance(item, str))
+    for each in nested(code):
+        yield from each.co_names
+        for constant in each.co_consts:
+            if isinstance(constant, tuple):
+                yield from (item for item in constant if isinstance(item, str))
 
 
 class Draw(NamedTuple):

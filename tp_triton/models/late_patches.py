@@ -7,7 +7,6 @@ call. On one attention module it is refused, since it would also skip what `Shar
 
 import inspect
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,11 +16,11 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.models import compat, proof
+from tp_triton.models.bytecode import closure_of, names_in
 from tp_triton.models.plan import MLP, Attention, Style, join
 from tp_triton.models.recognise import Recipe
 from tp_triton.models.roles import Role, dense_class_of, overrides
 from tp_triton.models.surgery import Surgery
-from tp_triton.models.tracing import names_in
 
 Layers = tuple[str, ...]  # the attributes that a forward must name to get at a shard
 
@@ -122,9 +121,6 @@ def _projects(function: Any, layers: Collection[Layers], known: Any) -> bool:
 
 def _held_by(function: Any, names: list[str]) -> list[Any]:
     """Its defaults, its closure, and the globals of those names, its own or those of a Python module that it holds."""
-    held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # an empty one
-            held.append(cell.cell_contents)
+    held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *closure_of(function)]
     held += map(function.__globals__.get, names)
     return held + [vars(owner).get(name) for owner in held if inspect.ismodule(owner) for name in names]

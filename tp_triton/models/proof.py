@@ -23,11 +23,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tp_triton.compute.backend import without_kernels
 from tp_triton.models import compat, hints
+from tp_triton.models.bytecode import closure_of, names_in
 from tp_triton.models.loss import Logits
 from tp_triton.models.plan import HOW_TO_PLAN, Options, Style
 from tp_triton.models.recognise import Part, Recipe, compose, left_whole, parts_of
 from tp_triton.models.roles import dense_class_of
-from tp_triton.models.tracing import names_in
 from tp_triton.models.trial import Trial
 from tp_triton.models.watching import LIBRARIES
 from tp_triton.nn.guards import patching
@@ -204,10 +204,7 @@ def code_of(value: Any, seen: set[Any]) -> Any:
         seen.add(value)
         if value.__code__.co_filename == patching.__file__:  # one of our guards, which the first sharding installs
             return code_of(vars(value)["__wrapped__"], seen)
-        held = [*(value.__defaults__ or ()), getattr(value, "__wrapped__", None)]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # an empty one
-                held.append(cell.cell_contents)
+        held = [*(value.__defaults__ or ()), getattr(value, "__wrapped__", None), *closure_of(value)]
         if value.__globals__.get("__name__", "").partition(".")[0] not in LIBRARIES:  # a patch's own helpers
             held += [each for each in map(value.__globals__.get, names_in(value.__code__)) if callable(each)]
         return [code_of(each, seen) for each in (value.__code__, *held)]

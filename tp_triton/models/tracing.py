@@ -8,7 +8,7 @@ import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
+from tp_triton.models.bytecode import nested
 from tp_triton.models.plan import find, join
 from tp_triton.models.roles import View, dense_class_of
 from tp_triton.nn.fusion import is_patched, undecorated
@@ -213,11 +214,6 @@ def is_close(found: Any, expected: Tensor) -> bool:
     return isinstance(found, Tensor) and found.shape == expected.shape and torch.allclose(found, expected, 1e-4, 1e-5)
 
 
-def names_in(code: CodeType) -> list[str]:
-    """The globals and attributes that the code names, and that of the functions inside it."""
-    return [*code.co_names, *(name for inner in code.co_consts if inspect.iscode(inner) for name in names_in(inner))]
-
-
 def attributes_read(module: nn.Module) -> frozenset[tuple[str, ...]]:
     """Each chain such as `self.conv.weight` in the module's own methods, other than those that build it."""
     own = [base for base in type(module).__mro__ if not base.__module__.startswith(_GENERIC)]
@@ -227,9 +223,8 @@ def attributes_read(module: nn.Module) -> frozenset[tuple[str, ...]]:
 @cache
 def _attributes_read(kind: Any) -> frozenset[tuple[str, ...]]:
     methods = [inspect.unwrap(function) for name, function in vars(kind).items() if "init" not in name]
-    codes, found = [method.__code__ for method in methods if inspect.isfunction(method)], set[tuple[str, ...]]()
-    while codes:
-        codes += filter(inspect.iscode, (code := codes.pop()).co_consts)
+    found = set[tuple[str, ...]]()
+    for code in (each for method in methods if inspect.isfunction(method) for each in nested(method.__code__)):
         chain: list[str] | None = None
         for step in dis.get_instructions(code):
             if chain is not None and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
